@@ -1,0 +1,1 @@
+"""The one boundary through which data, settings and seeds enter the library."""

@@ -1,0 +1,187 @@
+"""Reading tensors, arrays, lists, dicts and data frames into a :class:`Table`."""
+
+from __future__ import annotations
+
+import numbers
+import re
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_invariance.inputs.table import Levels, Schema, Table, listed
+
+_NUMBER_AS_TEXT = re.compile(r"[-+\u2212(]?[$€£]?\s?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[%$€£)]?")
+_PREFIXES = {"instruments": "a", "controls": "w"}
+
+
+def read_table(data: Any, argument: str, like: Schema | None = None) -> Table:
+    """Read one argument, as the schema ``like`` if given. Gaps are kept; tensors keep device and graph."""
+    if isinstance(data, Table):
+        return data
+    wrapped = data if isinstance(data, Tensor | np.ndarray) else nw.from_native(data, pass_through=True)
+    if isinstance(wrapped, nw.LazyFrame):
+        raise ValueError(f"{argument} is a lazy table. Collect it first.")
+    if isinstance(wrapped, nw.DataFrame):
+        table = _read_columns({column.name: column for column in wrapped.iter_columns()}, argument, like)
+    elif isinstance(wrapped, nw.Series):
+        named = isinstance(wrapped.name, str) and wrapped.name != ""
+        table = _read_columns({wrapped.name if named else 0: wrapped}, argument, like)
+    elif isinstance(data, Mapping):
+        table = _read_columns(data, argument, like)
+    else:
+        table = _read_array(data, argument)
+    return table if like is None else table.conform(like)
+
+
+def common_index(tables: list[Table], names: list[str]) -> Any:
+    """The pandas index that the tables share; rows are paired by position, so differing ones are an error."""
+    indexed = [(name, table.index) for name, table in zip(names, tables, strict=True) if table.index is not None]
+    for name, index in indexed[1:]:
+        if not index.equals(indexed[0][1]):
+            raise ValueError(
+                f"The pandas indexes of {indexed[0][0]} and {name} disagree, so their rows may not belong "
+                "together. Align them with .loc or .reindex, or pass .to_numpy() to pair rows by position."
+            )
+    return indexed[0][1] if indexed else None
+
+
+def require_equal_lengths(tables: list[Table], names: list[str]) -> None:
+    for name, table in zip(names, tables, strict=True):
+        if len(table) != len(tables[0]):
+            raise ValueError(
+                f"{names[0]} has {len(tables[0])} rows but {name} has {len(table)}. "
+                "Their lengths must be equal: pass one row per observation."
+            )
+
+
+def _read_columns(columns: Mapping[Any, Any], argument: str, like: Schema | None) -> Table:
+    if not columns:
+        raise ValueError(f"{argument} has no columns. Pass at least one.")
+    named = any(isinstance(key, str) for key in columns)
+    if named and like is not None and like.named:
+        # Columns that were not fitted are never read, so they cannot cause an error.
+        wanted = {*like.names, *(name.rpartition("[")[0] for name in like.names)}
+        columns = {key: column for key, column in columns.items() if str(key) in wanted} or columns
+    prefix = _PREFIXES.get(argument, "x")
+    keys = [str(key) if named else f"{prefix}{position}" for position, key in enumerate(columns)]
+    parts = [_read_column(column, argument, key) for key, column in zip(keys, columns.values(), strict=True)]
+    described = [f"{argument} column {key!r}" for key in keys]
+    require_equal_lengths(parts, described)
+    device = next((part.values.device for part in parts if not part.values.is_cpu), torch.device("cpu"))
+    schema = Schema(
+        tuple(name for part in parts for name in part.schema.names),
+        tuple(levels for part in parts for levels in part.schema.levels),
+        named,
+    )
+    values = torch.cat([part.values.to(device) for part in parts], 1)
+    return Table(argument, values, schema, common_index(parts, described))
+
+
+def _read_column(column: Any, argument: str, name: str) -> Table:
+    """One entry of a frame or dict. In a dict it may be a matrix, as a vector-valued site is."""
+    series = column if isinstance(column, Tensor | np.ndarray) else nw.from_native(
+        column, allow_series=True, pass_through=True
+    )
+    if not isinstance(series, nw.Series):
+        return _read_array(column, argument, name)
+    if series.dtype.is_numeric() or series.dtype == nw.Boolean:
+        table = _read_array(series.cast(nw.Float64).to_numpy(), argument, name)
+    else:
+        labels = np.fromiter(series.to_list(), dtype=object, count=len(series))
+        labels[series.is_null().to_numpy()] = None
+        declared = series.dtype in (nw.Categorical, nw.Enum)
+        table = _read_objects(labels, argument, name, categorical=declared)
+    return replace(table, index=nw.maybe_get_index(series))
+
+
+def _read_array(data: Any, argument: str, name: str | None = None) -> Table:
+    where = argument if name is None else f"{argument} column {name!r}"
+    array = data if isinstance(data, Tensor) else _as_array(data, where)
+    if array.ndim == 0 or 0 in array.shape:
+        raise ValueError(
+            f"{where} must hold one row per observation, but got {type(data).__name__} of shape "
+            f"{tuple(array.shape)}. Pass a dense array, tensor, list or table with rows and columns."
+        )
+    matrix = array.reshape(len(array), -1)
+    width = matrix.shape[1]
+    if name is None:
+        names = [f"{_PREFIXES.get(argument, 'x')}{position}" for position in range(width)]
+    else:
+        names = [name] if width == 1 else [f"{name}[{position}]" for position in range(width)]
+    if isinstance(matrix, np.ndarray) and matrix.dtype == object:
+        parts = [_read_objects(column, argument, key) for key, column in zip(names, matrix.T, strict=True)]
+        levels = tuple(part.schema.levels[0] for part in parts)
+        return Table(argument, torch.cat([part.values for part in parts], 1), Schema(tuple(names), levels))
+    if matrix.is_complex() if isinstance(matrix, Tensor) else matrix.dtype.kind not in "biuf":
+        raise ValueError(f"{where} has the type {matrix.dtype}. Convert it to real numbers or labels.")
+    if isinstance(matrix, np.ndarray):
+        matrix = torch.from_numpy(np.require(matrix, np.float64, ["C", "W", "E"]))
+    row_shape = tuple(array.shape[1:]) if array.ndim > 2 else None
+    return Table(argument, matrix.double(), Schema(tuple(names), (None,) * width, row_shape=row_shape))
+
+
+def _as_array(data: Any, where: str) -> np.ndarray:
+    if isinstance(data, np.ma.MaskedArray):
+        return data.astype(float).filled(np.nan)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"{where} has rows of unequal lengths. Give every row the same columns.") from error
+    # NumPy would turn the numbers of a mixed list into text.
+    return np.asarray(data, dtype=object) if array.dtype.kind in "UST" else array
+
+
+def _read_objects(cells: np.ndarray, argument: str, name: str, categorical: bool = False) -> Table:
+    """A column of Python objects: numbers if all are numbers, else labels."""
+    where = f"{argument}: column {name!r}"
+    try:
+        cleaned = {cell: _clean(cell) for cell in dict.fromkeys(cells)}
+    except TypeError as error:
+        raise ValueError(f"{where} holds nested values. Give each number or label its own column.") from error
+    distinct = set(cleaned.values()) - {None}
+    levels: Levels | None = None
+    if categorical or not all(isinstance(label, numbers.Real | Decimal | np.bool_) for label in distinct):
+        levels = tuple(sorted(distinct, key=_label_order))
+        if not categorical:
+            _refuse_ambiguous_labels(levels, where)
+    codes: dict[Any, Any] = {label: label if levels is None else i for i, label in enumerate(levels or distinct)}
+    by_cell = {cell: float(codes.get(label, np.nan)) for cell, label in cleaned.items()}
+    values = np.fromiter(map(by_cell.__getitem__, cells), dtype=np.float64, count=len(cells))
+    return Table(argument, torch.from_numpy(values)[:, None], Schema((name,), (levels,)))
+
+
+def _clean(cell: Hashable) -> Hashable:
+    """The label that a cell stands for, or None for a gap."""
+    if isinstance(cell, str):
+        return str(cell).strip() or None
+    return None if type(cell).__name__ == "NAType" or cell != cell else cell
+
+
+def _label_order(label: Any) -> tuple[bool, Any]:
+    return (False, label) if isinstance(label, numbers.Real) else (True, str(label))
+
+
+def _refuse_ambiguous_labels(levels: Levels, where: str) -> None:
+    if any(hasattr(label, "isoformat") or hasattr(label, "total_seconds") for label in levels):
+        raise ValueError(f"{where} holds dates or times. Convert them to numbers, such as days since a start.")
+    numeric = [
+        label for label in levels if not isinstance(label, bool) and _NUMBER_AS_TEXT.fullmatch(str(label))
+    ]
+    if 2 * len(numeric) > len(levels):
+        raise ValueError(
+            f"{where} is text that holds numbers ({listed(numeric, 3)}). Convert it to numbers (mind decimal "
+            "commas and markers of missing values), or give it a categorical type if these are labels."
+        )
+    spellings: dict[str, Hashable] = {}
+    for label in levels:
+        if (other := spellings.setdefault(str(label).casefold(), label)) != label:
+            raise ValueError(
+                f"{where} has the labels {other!r} and {label!r}, which differ only in case or type. Use one "
+                "spelling, or give the column a categorical type if they are different categories."
+            )

@@ -1,0 +1,148 @@
+"""Checks across the arguments of a call, and the data of a fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_invariance.inputs.containers import common_index, read_table, require_equal_lengths
+from pyro_invariance.inputs.settings import Device, require_choice
+from pyro_invariance.inputs.table import Schema, Table, listed
+
+MIN_ROWS = 6
+
+
+def read_rows(
+    arguments: Mapping[str, Any],
+    *,
+    missing: str | None = None,
+    device: Device = None,
+    like: Mapping[str, Schema] | None = None,
+    min_rows: int = MIN_ROWS,
+) -> tuple[dict[str, Table], int]:
+    """Read arguments that describe the same rows onto one device; also count the rows dropped.
+
+    Arguments that are None are left out. ``missing`` is None where the caller offers no such setting.
+    """
+    if missing is not None:
+        require_choice("missing", missing, ("raise", "drop"))
+    names = [name for name, data in arguments.items() if data is not None]
+    tables = [read_table(arguments[name], name, (like or {}).get(name)) for name in names]
+    require_equal_lengths(tables, names)
+    common_index(tables, names)
+    if device is None:
+        device = next((table.values.device for table in tables if not table.values.is_cpu), "cpu")
+    tables = [table.to(torch.device(device)) for table in tables]
+    given = len(tables[0])
+    # A sum is finite only if all its terms are, and needs no mask the size of the data.
+    if flawed := [table for table in tables if not table.values.sum().isfinite()]:
+        if missing != "drop":
+            raise ValueError(_describe_gaps(flawed[0], can_drop=missing is not None))
+        complete = torch.stack([table.values.isfinite().all(1) for table in flawed]).all(0)
+        tables = [table.take(complete) for table in tables]
+    kept = len(tables[0])
+    if kept < min_rows:
+        raise ValueError(
+            f"Too few rows: {' and '.join(names)} have {kept} complete rows, but at least {min_rows} are needed."
+        )
+    return dict(zip(names, tables, strict=True)), given - kept
+
+
+def _describe_gaps(table: Table, can_drop: bool) -> str:
+    gaps = ~table.values.isfinite()
+    columns = [name for name, flawed in zip(table.schema.names, gaps.any(0).tolist(), strict=True) if flawed]
+    rows = gaps.any(1).nonzero()[:, 0].tolist()
+    remedy = ', or pass missing="drop"' if can_drop else ""
+    return (
+        f"{table.argument} has missing (NaN) or infinite values in column {listed(columns)} "
+        f"(rows {listed(rows, 3)}). Remove or fill these rows{remedy}."
+    )
+
+
+def constant_columns(values: Tensor) -> Tensor:
+    """Which columns vary by no more than rounding."""
+    low, high = values.amin(0), values.amax(0)
+    return high - low <= 1e-14 * torch.maximum(low.abs(), high.abs())
+
+
+def require_varying_instruments(instruments: Table) -> None:
+    if constant_columns(instruments.values).all():
+        raise ValueError(
+            f"instruments are constant (column {listed(instruments.schema.names)}), so every model would "
+            "count as invariant. Pass at least one instrument that varies."
+        )
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The checked data of one fit."""
+
+    predictors: Table
+    response: Tensor
+    instruments: Table
+    controls: Table | None
+    dropped: int
+
+    @classmethod
+    def read(cls, X: Any, y: Any, instruments: Any, controls: Any, *, missing: str, device: Device) -> Dataset:
+        required = {"X": X, "y": y, "instruments": instruments}
+        for name, data in required.items():
+            if data is None:
+                raise ValueError(f"{name} is None. Pass one row per observation.")
+        tables, dropped = read_rows({**required, "controls": controls}, missing=missing, device=device)
+        tables = {name: Table(name, table.values.detach(), table.schema) for name, table in tables.items()}
+        response = tables["y"]
+        if response.schema.levels != (None,):
+            raise ValueError(
+                f"y must be one numeric column, but it has the columns {listed(response.schema.names)} "
+                "or holds labels. Pass a single response, coded as numbers."
+            )
+        if constant_columns(response.values).all():
+            raise ValueError("y is constant, so there is nothing to predict. Pass a response that varies.")
+        require_varying_instruments(tables["instruments"])
+        return cls(tables["X"], response.values[:, 0], tables["instruments"], tables.get("controls"), dropped)
+
+    @property
+    def schemas(self) -> dict[str, Schema]:
+        """How to read the arguments of ``predict``."""
+        return {table.argument: table.schema for table in (self.predictors, self.controls) if table is not None}
+
+    def design(self) -> Tensor:
+        """The inputs of the function: the predictors, then the controls."""
+        return _side_by_side([table for table in (self.predictors, self.controls) if table is not None])
+
+    @property
+    def design_names(self) -> list[str]:
+        return [name for schema in self.schemas.values() for name in schema.design_names]
+
+
+def read_design(X: Any, controls: Any, schemas: Mapping[str, Schema]) -> Tensor:
+    """New rows, in the columns of :meth:`Dataset.design`."""
+    if (controls is None) == ("controls" in schemas):
+        fitted = f"the controls {listed(schemas['controls'].names)}" if controls is None else "no controls"
+        raise ValueError(f"The model was fitted with {fitted}. Call predict with the same.")
+    tables, _ = read_rows({"X": X, "controls": controls}, like=schemas, min_rows=1)
+    return _side_by_side(list(tables.values()))
+
+
+def _side_by_side(tables: list[Table]) -> Tensor:
+    return tables[0].design() if len(tables) == 1 else torch.cat([table.design() for table in tables], 1)
+
+
+def given_tensors(*arguments: Any) -> list[Tensor]:
+    """The tensors among the arguments, those in dicts included."""
+    parts = [part for data in arguments for part in (data.values() if isinstance(data, Mapping) else [data])]
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def answer_like(result: Tensor, *arguments: Any) -> Any:
+    """Answer tensors with a tensor of their device and precision, and anything else with NumPy."""
+    tensors = given_tensors(*arguments)
+    if not tensors:
+        return result.detach().cpu().numpy()
+    floating = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    return result.to(tensors[0].device, max(floating, key=lambda dtype: dtype.itemsize, default=result.dtype))

@@ -1,0 +1,130 @@
+"""The form that every data argument takes once it has been read."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MAX_DUMMY_CELLS = 2**29
+
+Levels = tuple[Hashable, ...]
+
+
+def listed(items: Sequence[Any], limit: int = 8) -> str:
+    """Items as they are quoted in an error message."""
+    shown = ", ".join(repr(item) for item in items[:limit])
+    return shown + (f" and {len(items) - limit} more" if len(items) > limit else "")
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What is remembered of an argument: enough to read new rows in the same way."""
+
+    names: tuple[str, ...]
+    levels: tuple[Levels | None, ...]
+    """The categories of each label column; None for a numeric one."""
+    named: bool = False
+    row_shape: tuple[int, ...] | None = None
+    """The shape of one row where that is not a vector (an image)."""
+
+    @property
+    def design_names(self) -> list[str]:
+        """Column names once each label column has become dummies for all but its first category."""
+        names: list[str] = []
+        for name, levels in zip(self.names, self.levels, strict=True):
+            names += [name] if levels is None else [f"{name}[{level}]" for level in levels[1:]]
+        return names
+
+
+@dataclass(frozen=True)
+class Table:
+    """An argument as a float64 matrix. Label columns hold category numbers, and NaN marks a gap."""
+
+    argument: str
+    values: Tensor
+    schema: Schema
+    index: Any = None
+    """The pandas index, if there was one."""
+
+    def __len__(self) -> int:
+        return self.values.shape[0]
+
+    def to(self, device: torch.device) -> Table:
+        return replace(self, values=self.values.to(device))
+
+    def take(self, rows: Tensor) -> Table:
+        """The given rows, without the categories that no longer occur."""
+        values = self.values[rows.to(self.values.device)]
+        kept = list(self.schema.levels)
+        for column, levels in enumerate(kept):
+            if levels is not None:
+                present, codes = values[:, column].unique(return_inverse=True)
+                values[:, column] = codes
+                kept[column] = tuple(levels[int(code)] for code in present.tolist())
+        return Table(self.argument, values, replace(self.schema, levels=tuple(kept)))
+
+    def design(self) -> Tensor:
+        """The numeric matrix whose columns are ``schema.design_names``."""
+        if all(levels is None for levels in self.schema.levels):
+            return self.values
+        blocks = []
+        for name, levels, column in zip(self.schema.names, self.schema.levels, self.values.T, strict=True):
+            if levels is None:
+                blocks.append(column[:, None])
+                continue
+            if len(levels) * len(self) > MAX_DUMMY_CELLS:
+                raise ValueError(
+                    f"{self.argument}: column {name!r} has {len(levels):,} categories in {len(self):,} rows, "
+                    f"past the limit of {MAX_DUMMY_CELLS:,} dummy cells. Merge categories or drop the column."
+                )
+            blocks.append((column[:, None] == torch.arange(1, len(levels), device=column.device)).double())
+        return torch.cat(blocks, 1)
+
+    def conform(self, schema: Schema) -> Table:
+        """These rows in the column order and category numbering of the table that was fitted."""
+        own = self.schema
+        if own.named and schema.named:
+            if absent := [name for name in schema.names if name not in own.names]:
+                raise ValueError(
+                    f"{self.argument} lacks the columns {listed(absent)} that were fitted; "
+                    f"it has {listed(own.names)}. Add or rename them."
+                )
+            order = [own.names.index(name) for name in schema.names]
+        elif len(own.names) == len(schema.names):
+            order = list(range(len(own.names)))
+        else:
+            raise ValueError(
+                f"{self.argument} has {len(own.names)} columns, but {len(schema.names)} were fitted "
+                f"({listed(schema.names)}). Pass one row per observation with those columns."
+            )
+        if order == list(range(len(own.names))) and own.levels == schema.levels:
+            return replace(self, schema=schema)
+        columns = [
+            self._renumber(position, levels) for position, levels in zip(order, schema.levels, strict=True)
+        ]
+        return replace(self, values=torch.stack(columns, 1), schema=schema)
+
+    def _renumber(self, position: int, fitted: Levels | None) -> Tensor:
+        column = self.values[:, position]
+        name, levels = self.schema.names[position], self.schema.levels[position]
+        if fitted is None:
+            if levels is not None:
+                raise ValueError(
+                    f"{self.argument}: column {name!r} holds labels but was numeric when fitted. "
+                    "Convert it to numbers."
+                )
+            return column
+        known = ~column.isnan()
+        present, codes = column[known].unique(return_inverse=True)
+        labels = [value if levels is None else levels[int(value)] for value in present.tolist()]
+        numbers = {label: number for number, label in enumerate(fitted)}
+        if unseen := [label for label in labels if label not in numbers]:
+            raise ValueError(
+                f"{self.argument}: column {name!r} has the unseen categories {listed(unseen)}; "
+                f"those fitted are {listed(fitted)}. Drop these rows or refit with them."
+            )
+        return column.masked_scatter(known, column.new_tensor([numbers[label] for label in labels])[codes])

@@ -1,0 +1,155 @@
+"""The interface of a penalty, and what a user's own penalty gets for free."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyro_invariance.inputs.containers import read_table
+from pyro_invariance.inputs.dataset import read_rows, require_varying_instruments
+from pyro_invariance.inputs.seeding import permutations
+from pyro_invariance.inputs.table import Table
+from pyro_invariance.stats.null_law import InvarianceTest, permutation_test
+from pyro_invariance.stats.projection import orthonormal_basis, project_out
+
+
+class Penalty(nn.Module):
+    """A loss that is small when a residual does not depend on the instruments.
+
+    To write your own, implement ``forward(residual, instruments)``. It gets a residual of shape (n,) and
+    the instruments as an (n, k) tensor, with labels as dummies and any controls regressed out, and returns
+    a non-negative scalar. :meth:`test` then uses 199 permutations unless you override it.
+
+    Examples
+    --------
+    >>> class Covariance(Penalty):
+    ...     def forward(self, residual, instruments):
+    ...         return ((residual - residual.mean()) @ instruments / len(residual)).square().sum()
+    >>> a = torch.linspace(-1, 1, 50)
+    >>> Covariance().test(2 * a, a).p_value
+    0.005
+    """
+
+    def forward(self, residual: Tensor, instruments: Any) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} must implement forward(residual, instruments).")
+
+    def bind(self, instruments: Any, controls: Any = None) -> BoundPenalty:
+        """Prepare the instruments once, for many residuals of the same rows."""
+        return _BoundForward(self, *read_instruments(instruments, controls))
+
+    def test(self, residual: Any, instruments: Any) -> InvarianceTest:
+        """Test that the residual does not depend on the instruments."""
+        bound = _BoundForward(self, *read_instruments(instruments, None))
+        with torch.no_grad():
+            return permutation_test(bound, bound.read_residual(residual), 199)
+
+
+def read_instruments(instruments: Any, controls: Any) -> tuple[Table, Table | None]:
+    if instruments is None:
+        raise ValueError("instruments is None. Pass one row per observation.")
+    tables, _ = read_rows({"instruments": instruments, "controls": controls})
+    tables = {name: Table(name, table.values.detach(), table.schema) for name, table in tables.items()}
+    require_varying_instruments(tables["instruments"])
+    return tables["instruments"], tables.get("controls")
+
+
+class BoundPenalty(nn.Module):
+    """A penalty together with its instruments: the result of :meth:`Penalty.bind`."""
+
+    n_moments: int | None = None
+    """How many equations the penalty imposes, if that is a finite number."""
+
+    def __init__(self, n: int) -> None:
+        super().__init__()
+        self.n = n
+
+    def forward(self, residual: Tensor, rows: Any = None) -> Tensor:
+        """The penalty of a residual of shape (n,), or of the minibatch that ``rows`` indexes.
+
+        Leading dimensions, such as ELBO particles, are kept.
+        """
+        if not isinstance(residual, Tensor) or not residual.is_floating_point():
+            residual = read_table(residual, "residual").values
+        if rows is not None:
+            rows = self._row_numbers(rows, residual.device)
+        residual = _rows_last(residual, self.n if rows is None else len(rows))
+        if residual.ndim == 1:
+            return self.value(residual, rows).to(residual.dtype)
+        values = [self.value(one, rows) for one in residual.flatten(end_dim=-2)]
+        return torch.stack(values).reshape(residual.shape[:-1]).to(residual.dtype)
+
+    def test(self, residual: Any) -> InvarianceTest:
+        """Test that the residual of all n rows does not depend on the instruments."""
+        with torch.no_grad():
+            return self.test_vector(self.read_residual(residual))
+
+    def read_residual(self, residual: Any) -> Tensor:
+        table = read_rows({"residual": residual})[0]["residual"]
+        if table.schema.levels != (None,) or len(table) != self.n:
+            raise ValueError(
+                f"residual must be one numeric column of {self.n} rows, like the instruments, "
+                f"but has shape {tuple(table.values.shape)}."
+            )
+        floating = isinstance(residual, Tensor) and residual.is_floating_point()
+        return table.values.detach()[:, 0].to(residual.dtype if floating else torch.float64)
+
+    def value(self, residual: Tensor, rows: Tensor | None) -> Tensor:
+        """The penalty of one checked vector."""
+        raise NotImplementedError
+
+    def test_vector(self, residual: Tensor) -> InvarianceTest:
+        """The test of one checked vector."""
+        raise NotImplementedError
+
+    def for_minibatches(self) -> BoundPenalty:
+        """The form of this penalty whose mean over minibatches is its value on all rows, if it has one."""
+        return self
+
+    def unit(self, residual: Tensor) -> float:
+        """The change in the penalty that is about one unit of a chi-square statistic."""
+        orders = permutations(self.n, 16, 0, residual.device)
+        under_null = torch.stack([self.value(residual[order], None) for order in orders])
+        return float(under_null.abs().mean()) / 3 or 1 / self.n
+
+    def _row_numbers(self, rows: Any, device: torch.device) -> Tensor:
+        if isinstance(rows, slice):
+            return torch.arange(*rows.indices(self.n), device=device)
+        rows = torch.as_tensor(rows, device=device)
+        return rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows
+
+
+def _rows_last(residual: Tensor, n: int) -> Tensor:
+    if residual.shape[-2:] == (n, 1):
+        return residual[..., 0]
+    if residual.shape == (n, n):
+        raise ValueError(
+            f"residual has shape ({n}, {n}), as when a prediction of shape ({n}, 1) is subtracted from a "
+            f"response of shape ({n},). Use prediction.squeeze(-1)."
+        )
+    if residual.shape[-1:] != (n,):
+        raise ValueError(
+            f"residual has shape {tuple(residual.shape)}, but the instruments have {n} rows. "
+            "Pass one residual per row, and name the rows of a minibatch with rows=."
+        )
+    return residual
+
+
+class _BoundForward(BoundPenalty):
+    """A user's penalty, which sees the instruments anew at each call."""
+
+    instruments: Tensor
+
+    def __init__(self, penalty: Penalty, instruments: Table, controls: Table | None) -> None:
+        super().__init__(len(instruments))
+        self.penalty = penalty
+        basis = None if controls is None else orthonormal_basis(controls.design())
+        self.register_buffer("instruments", project_out(instruments.design(), basis), persistent=False)
+
+    def value(self, residual: Tensor, rows: Tensor | None) -> Tensor:
+        instruments = self.instruments.to(residual)
+        return self.penalty(residual, instruments if rows is None else instruments[rows]).reshape(())
+
+    def test_vector(self, residual: Tensor) -> InvarianceTest:
+        return self.penalty.test(residual, self.instruments.to(residual))

@@ -1,0 +1,141 @@
+"""What the built-in penalties share: each is a squared covariance of residual and instrument features."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_invariance.inputs.settings import require_number
+from pyro_invariance.inputs.table import Table, listed
+from pyro_invariance.penalties.base import BoundPenalty, Penalty, read_instruments
+from pyro_invariance.stats.null_law import InvarianceTest
+from pyro_invariance.stats.projection import orthonormal_basis, project_out
+
+# Keeps 0 / 0 out of the value and the gradient when the residual is constant.
+TINY_VARIANCE = 1e-200
+
+
+class FeaturePenalty(Penalty):
+    """A penalty whose instruments are factored by :meth:`bind`; all other calls go through that."""
+
+    def __init__(self, unbiased: bool) -> None:
+        super().__init__()
+        self.unbiased = unbiased
+
+    def forward(self, residual: Tensor, instruments: Any, controls: Any = None) -> Tensor:
+        """The penalty. This factors the instruments at each call; in a loop, :meth:`bind` them first."""
+        return self.bind(instruments, controls)(residual)
+
+    def test(self, residual: Any, instruments: Any, controls: Any = None) -> InvarianceTest:
+        return self.bind(instruments, controls).test(residual)
+
+    def bind(self, instruments: Any, controls: Any = None, *, residual_scale: Any = None) -> BoundPenalty:
+        """Factor the instruments once, which fixes their scales for every later call.
+
+        Parameters
+        ----------
+        instruments : shape (n,) or (n, k)
+        controls : shape (n,) or (n, c), optional
+            Invariance is then asked of the instruments given these.
+        residual_scale : float, optional
+            A fixed standard deviation in which to measure residuals. By default each residual is measured
+            in its own, which keeps the penalty bounded and free of units.
+        """
+        scale = None if residual_scale is None else require_number("residual_scale", residual_scale)
+        return self._bind(*read_instruments(instruments, controls), scale)
+
+    def _bind(self, instruments: Table, controls: Table | None, scale: float | None) -> BoundPenalty:
+        raise NotImplementedError
+
+
+class BoundFeatures(BoundPenalty):
+    """``|Phi' Psi / n|^2`` for features Phi of the residual and fixed, centred features Psi."""
+
+    features: Tensor
+    control_basis: Tensor | None
+
+    def __init__(self, features: Tensor, control_basis: Tensor | None, unbiased: bool) -> None:
+        super().__init__(len(features))
+        self.unbiased = unbiased
+        self.register_buffer("features", features, persistent=False)
+        self.register_buffer("control_basis", control_basis, persistent=False)
+
+    def standardise(self, residual: Tensor) -> Tensor:
+        """The residual, centred and in units of its scale."""
+        raise NotImplementedError
+
+    def residual_features(self, standard: Tensor) -> Tensor:
+        """Phi, shape (n, r)."""
+        raise NotImplementedError
+
+    def cross_product(self, standard: Tensor, features: Tensor) -> Tensor:
+        """``Phi' Psi``, the sum over rows from which the penalty follows."""
+        raise NotImplementedError
+
+    def adjusted(self, residual: Tensor) -> Tensor:
+        """The residual of all rows, without the part that the controls explain."""
+        return project_out(residual.to(self.features), self.control_basis)
+
+    def value(self, residual: Tensor, rows: Tensor | None) -> Tensor:
+        if residual.device != self.features.device:
+            self.to(residual.device)
+        if rows is None:
+            residual, features = self.adjusted(residual), self.features
+        else:
+            residual, features = residual.to(self.features), self.features[rows]
+            features = features - features.mean(0)
+        standard = self.standardise(residual)
+        if self.unbiased:
+            return _u_statistic(self.residual_features(standard), features)
+        return self.cross_product(standard, features).square().sum() / len(standard) ** 2
+
+    def for_minibatches(self) -> BoundPenalty:
+        twin = copy.copy(self)
+        twin.unbiased = True
+        return twin
+
+    def unit(self, residual: Tensor) -> float:
+        return 1 / self.n
+
+
+def _u_statistic(left: Tensor, right: Tensor) -> Tensor:
+    """The squared covariance without the terms that pair a row with itself; ``right`` is centred."""
+    m = len(left)
+    if m < 4:
+        raise ValueError(f"An unbiased penalty needs at least 4 rows, but got {m}. Drop the last minibatch.")
+    left = left - left.mean(0)
+    left_lengths, right_lengths = left.square().sum(1), right.square().sum(1)
+    total = (
+        (left.T @ right).square().sum()
+        - m / (m - 2) * (left_lengths @ right_lengths)
+        + left_lengths.sum() * right_lengths.sum() / ((m - 1) * (m - 2))
+    )
+    return total / (m * (m - 3))
+
+
+def linear_instruments(instruments: Table, control_basis: Tensor | None) -> Tensor:
+    """An orthonormal basis of what the instruments add to the controls."""
+    basis = orthonormal_basis(instruments.design(), control_basis)
+    require_free_instruments(instruments, basis.shape[1])
+    used = 1 + basis.shape[1] + (0 if control_basis is None else control_basis.shape[1])
+    if len(instruments) <= used:
+        raise ValueError(
+            f"Too few rows: the instruments and controls span all {len(instruments)} rows. "
+            "Add rows, or use fewer columns or categories."
+        )
+    return basis
+
+
+def require_free_instruments(instruments: Table, rank: int) -> None:
+    if rank == 0:
+        raise ValueError(
+            f"instruments (column {listed(instruments.schema.names)}) are constant given the controls, so "
+            "every model would count as invariant. Remove from the controls what determines them."
+        )
+
+
+def centred(columns: Tensor) -> Tensor:
+    return columns - torch.mean(columns, 0)

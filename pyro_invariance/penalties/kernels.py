@@ -1,0 +1,176 @@
+"""Gaussian and discrete kernels, their product, and the choice of bandwidths."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_invariance.inputs.settings import require_number
+from pyro_invariance.inputs.table import Table
+
+KERNELS = ("auto", "gaussian", "discrete")
+# exp() and products are many times slower near underflow, and anything this small is zero to us.
+SMALLEST_EXPONENT = -60.0
+CHUNK_CELLS = 2**17
+_BANDWIDTH_ROWS = 160
+
+
+def chunk_rows(width: int, device: torch.device) -> int:
+    """How many rows of this width to work on at once: a CPU wants them in cache, a GPU wants many."""
+    return max(64, CHUNK_CELLS * (1 if device.type == "cpu" else 128) // max(width, 1))
+
+
+@dataclass(frozen=True)
+class KernelRows:
+    """Rows, placed so that their kernel is ``exp(-|u - v|^2 / 2)`` times a factor per discrete column.
+
+    A lone discrete column contributes 1 if equal and 0 if not. With q of them, each mismatch contributes
+    ``(1 - 1/q)^2``: strict equality of many columns would leave almost every row alone in its cell.
+    """
+
+    coordinates: Tensor
+    """(n, d): the continuous columns, in bandwidths."""
+    codes: Tensor
+    """(n, q): the discrete columns, as category numbers."""
+
+    @classmethod
+    def of(
+        cls, table: Table, *, kernel: str = "auto", bandwidth: Any = None, widen: float = 1.0
+    ) -> KernelRows:
+        """Labels are discrete; so, under ``"auto"`` and the median rule, are columns with two values."""
+        values = table.values
+        discrete = [
+            levels is not None
+            or kernel == "discrete"
+            or (kernel == "auto" and bandwidth is None and _at_most_two_values(column))
+            for levels, column in zip(table.schema.levels, values.detach().T, strict=True)
+        ]
+        codes = values.detach()[:, [i for i, flag in enumerate(discrete) if flag]]
+        for column in codes.T:
+            column.copy_(column.unique(return_inverse=True)[1])
+        continuous = values[:, [i for i, flag in enumerate(discrete) if not flag]]
+        if continuous.shape[1] == 0:
+            return cls(continuous, codes)
+        centred = continuous - continuous.detach().median(0).values
+        if bandwidth is None:
+            return cls(centred / (widen * _median_bandwidths(centred.detach())), codes)
+        return cls(centred / _given_bandwidths(bandwidth, centred), codes)
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Tensor | slice) -> KernelRows:
+        return KernelRows(self.coordinates[rows], self.codes[rows])
+
+    def detach(self) -> KernelRows:
+        return replace(self, coordinates=self.coordinates.detach())
+
+    def cpu(self) -> KernelRows:
+        return KernelRows(self.coordinates.cpu(), self.codes.cpu())
+
+    def gram(self, other: KernelRows) -> Tensor:
+        """The kernel between each of these rows and each of the other's."""
+        exponent = self.codes.new_zeros(len(self), len(other))
+        # Column by column, since expanding the square would cancel for far outliers.
+        for own, theirs in zip(self.coordinates.T, other.coordinates.T, strict=True):
+            difference = own[:, None] - theirs
+            exponent.addcmul_(difference, difference, value=-0.5)
+        q = self.codes.shape[1]
+        for own, theirs in zip(self.codes.T, other.codes.T, strict=True):
+            exponent.add_(own[:, None] != theirs, alpha=2 * math.log1p(-1 / q) if q > 1 else SMALLEST_EXPONENT)
+        return exponent.clamp_(min=SMALLEST_EXPONENT).exp_()
+
+    def representatives(self, count: int, extremes: bool = True) -> Tensor:
+        """Numbers of about ``count`` rows that stand for all, rare categories included, centre first.
+
+        They are evenly spaced by distance from the centre, so they do not depend on the order of the rows.
+        """
+        columns = torch.cat([self.coordinates, self.codes], 1)
+        order = _centre_first(columns)
+        if len(order) <= count:
+            return order
+        spaced = _evenly_spaced(len(order), count, order.device)
+        outermost = torch.arange(len(order) - (count // 16 if extremes else 0), len(order), device=order.device)
+        firsts = [self._first_of_each(column[order], count) for column in self.codes.T]
+        return order[torch.cat([spaced, outermost, *firsts]).unique()]
+
+    @staticmethod
+    def _first_of_each(codes: Tensor, limit: int) -> Tensor:
+        """Where each of the commonest categories first occurs."""
+        codes = codes.long()
+        counts = torch.bincount(codes)
+        positions = torch.arange(len(codes), device=codes.device)
+        firsts = torch.zeros_like(counts).scatter_reduce_(0, codes, positions, "amin", include_self=False)
+        return firsts[counts.argsort(descending=True, stable=True)[:limit]]
+
+
+def _at_most_two_values(column: Tensor) -> bool:
+    if len(column[:16].unique()) > 2:
+        return False
+    low, high = column.aminmax()
+    return bool(((column == low) | (column == high)).all())
+
+
+def _evenly_spaced(n: int, count: int, device: torch.device) -> Tensor:
+    count = min(n, count)
+    return (2 * torch.arange(count, device=device) + 1) * n // (2 * count)
+
+
+def _centre_first(columns: Tensor) -> Tensor:
+    # The slight offset breaks ties between rows that mirror each other, which row order would decide.
+    offset = 1e-6 * torch.arange(2, 2 + columns.shape[1], device=columns.device).double().log()
+    return _argsort((columns + offset).square_().sum(1))
+
+
+def _argsort(values: Tensor) -> Tensor:
+    # NumPy sorts several times faster than PyTorch on a CPU.
+    return torch.from_numpy(values.numpy().argsort()) if values.is_cpu else values.argsort()
+
+
+def _median_distance(rows: Tensor) -> Tensor:
+    """Of the pairs that differ: in a mostly constant column the plain median would be zero."""
+    distances = torch.pdist(rows)
+    return distances.masked_fill_(distances == 0, math.nan).nanmedian().nan_to_num(1.0)
+
+
+def _median_bandwidths(centred: Tensor) -> Tensor:
+    """The median rule ``s^2 = median(|u - v|^2) / 2``, after putting each column on its own scale."""
+    spaced = _evenly_spaced(len(centred), _BANDWIDTH_ROWS, centred.device)
+    scales = []
+    for column in centred.T:
+        order = _argsort(column)
+        quantiles = column[order[spaced]]
+        if quantiles[0] == quantiles[-1]:
+            quantiles = column[order].unique_consecutive()
+            quantiles = quantiles[_evenly_spaced(len(quantiles), _BANDWIDTH_ROWS, centred.device)]
+        scales.append(_median_distance(quantiles[:, None]))
+    scale = torch.stack(scales)
+    if len(scale) > 1:
+        rows = centred / scale
+        scale = scale * _median_distance(rows[_centre_first(rows)[spaced]])
+    return scale / math.sqrt(2)
+
+
+def _given_bandwidths(bandwidth: Any, centred: Tensor) -> Tensor:
+    bandwidths = torch.as_tensor(bandwidth, dtype=centred.dtype, device=centred.device).flatten()
+    if len(bandwidths) not in (1, centred.shape[1]):
+        raise ValueError(
+            f"bandwidth has {len(bandwidths)} entries for {centred.shape[1]} numeric columns. "
+            "Pass one number, or one per numeric column."
+        )
+    for entry in bandwidths.tolist():
+        require_number("bandwidth", entry)
+    return bandwidths
+
+
+def bandwidth_pair(bandwidth: Any) -> tuple[Any, Any]:
+    """The bandwidths of the two sides; one number (or None, the median rule) serves both."""
+    if not isinstance(bandwidth, tuple | list):
+        return bandwidth, bandwidth
+    if len(bandwidth) != 2:
+        raise ValueError(f"bandwidth must be a number or a pair, one for each side, but got {bandwidth!r}.")
+    return bandwidth[0], bandwidth[1]

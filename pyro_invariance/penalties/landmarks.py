@@ -1,0 +1,63 @@
+"""Low-rank features of a kernel, by pivoted Cholesky factorisation on representative rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from pyro_invariance.penalties.kernels import KernelRows, chunk_rows
+
+
+class Landmarks:
+    """Rows of a pool whose kernel spans it: added until no row loses over ``tolerance``, or to ``max_rank``."""
+
+    def __init__(self, pool: KernelRows, tolerance: float, max_rank: int) -> None:
+        pivots, triangle = _pivoted_cholesky(pool.cpu(), tolerance, max_rank)
+        self.rank = len(pivots)
+        self.rows = pool[pivots.to(pool.codes.device)]
+        self.triangle = triangle.to(pool.codes.device)
+
+    @classmethod
+    def of(cls, rows: KernelRows, *, tolerance: float, max_rank: int) -> Landmarks:
+        return cls(rows[rows.representatives(max(512, 4 * max_rank))], tolerance, max_rank)
+
+    def feature_chunks(self, rows: KernelRows, step: int) -> Iterator[Tensor]:
+        for start in range(0, len(rows), step):
+            gram = self.rows.gram(rows[start : start + step]).T
+            yield torch.linalg.solve_triangular(self.triangle, gram, upper=True, left=False)
+
+    def features(self, rows: KernelRows) -> Tensor:
+        """F, shape (n, rank), with ``F F'`` never above the kernel matrix. Row i loses ``1 - |F_i|^2``."""
+        features = self.triangle.new_empty(len(rows), self.rank)
+        step = chunk_rows(self.rank, features.device)
+        for target, chunk in zip(features.split(step), self.feature_chunks(rows, step), strict=True):
+            target.copy_(chunk)
+        return features
+
+
+def centred_features(rows: KernelRows, *, tolerance: float, max_rank: int) -> Tensor:
+    features = Landmarks.of(rows, tolerance=tolerance, max_rank=max_rank).features(rows)
+    return features.sub_(features.mean(0))
+
+
+def _pivoted_cholesky(rows: KernelRows, tolerance: float, max_rank: int) -> tuple[Tensor, Tensor]:
+    """The pivots and the upper Cholesky factor of their kernel matrix. Each step needs the last on the host."""
+    # Preferring crowded places keeps isolated outliers from using up the rank.
+    crowding = rows[:: max(1, len(rows) // 32)].gram(rows).mean(0) + 0.02
+    # Among equally good pivots take the most central, whatever the rounding.
+    crowding *= torch.linspace(1, 1 - 1e-6, len(rows), dtype=torch.float64, device="cpu")
+    lost = torch.ones_like(crowding)
+    factor = lost.new_empty(min(max_rank, len(rows)), len(rows))
+    pivots: list[int] = []
+    for rank in range(len(factor)):
+        pivot = int((torch.threshold(lost, tolerance, 0.0) * crowding).argmax())
+        if (remainder := float(lost[pivot])) <= tolerance:
+            break
+        kernel = rows[pivot : pivot + 1].gram(rows)[0]
+        scale = remainder**-0.5
+        torch.addmv(kernel, factor[:rank].T, factor[:rank, pivot], beta=scale, alpha=-scale, out=factor[rank])
+        lost.addcmul_(factor[rank], factor[rank], value=-1)
+        pivots.append(pivot)
+    return torch.tensor(pivots, device="cpu"), factor[: len(pivots), pivots].triu()

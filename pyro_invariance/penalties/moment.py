@@ -1,0 +1,84 @@
+"""Invariance as zero correlation between the residual and the instruments."""
+
+from __future__ import annotations
+
+import torch
+from scipy.special import chdtrc
+from torch import Tensor
+
+from pyro_invariance.inputs.table import Table
+from pyro_invariance.penalties.features import (
+    TINY_VARIANCE,
+    BoundFeatures,
+    FeaturePenalty,
+    centred,
+    linear_instruments,
+)
+from pyro_invariance.stats.null_law import InvarianceTest
+from pyro_invariance.stats.projection import orthonormal_basis
+
+
+class MomentPenalty(FeaturePenalty):
+    """The share of the residual's variance that the instruments explain linearly: ``|P r|^2 / |r|^2``.
+
+    The intercept and any controls are first regressed out of both. The test refers ``n - k - c`` times the
+    share to a chi-square law with k degrees of freedom, where k is the rank of the instruments and c that
+    of the controls with the intercept. This is the test of PULSE (Jakobsen and Peters, 2022), so the most
+    predictive linear model that it accepts is the PULSE estimate. It assumes noise of constant variance.
+
+    Parameters
+    ----------
+    robust : bool
+        Test with ``g' S^-1 g``, ``g = sum z_i r_i``, ``S = sum r_i^2 z_i z_i'``, which allows the variance
+        to differ between rows. The penalty stays the same.
+    unbiased : bool
+        Return the U-statistic, for minibatches. It has mean zero under invariance and can be negative.
+
+    Examples
+    --------
+    >>> a = torch.tensor([-1.0, 1.0]).repeat(50)
+    >>> noise = torch.tensor([1.0, 1.0, -1.0, -1.0]).repeat(25)
+    >>> MomentPenalty()(a + noise, a)
+    tensor(0.5000)
+    """
+
+    def __init__(self, *, robust: bool = False, unbiased: bool = False) -> None:
+        super().__init__(unbiased)
+        self.robust = robust
+
+    def _bind(self, instruments: Table, controls: Table | None, scale: float | None) -> _BoundMoments:
+        return _BoundMoments(self, instruments, controls, scale)
+
+
+class _BoundMoments(BoundFeatures):
+    def __init__(
+        self, penalty: MomentPenalty, instruments: Table, controls: Table | None, scale: float | None
+    ) -> None:
+        control_basis = None if controls is None else orthonormal_basis(controls.design())
+        basis = linear_instruments(instruments, control_basis)
+        super().__init__(basis * len(basis) ** 0.5, control_basis, penalty.unbiased)
+        self.n_moments = basis.shape[1]
+        self.residual_df = self.n - self.n_moments - 1 - (0 if control_basis is None else control_basis.shape[1])
+        self.robust = penalty.robust
+        self.scale = scale
+
+    def standardise(self, residual: Tensor) -> Tensor:
+        deviations = centred(residual)
+        return deviations / (self.scale or (deviations.square().mean() + TINY_VARIANCE).sqrt())
+
+    def residual_features(self, standard: Tensor) -> Tensor:
+        return standard[:, None]
+
+    def cross_product(self, standard: Tensor, features: Tensor) -> Tensor:
+        return standard @ features
+
+    def test_vector(self, residual: Tensor) -> InvarianceTest:
+        deviations = centred(self.adjusted(residual))
+        moments = deviations @ self.features
+        if self.robust:
+            products = self.features * deviations[:, None]
+            statistic = float(moments @ torch.linalg.pinv(products.T @ products, hermitian=True) @ moments)
+        else:
+            share = moments @ moments / (self.n * (deviations @ deviations) + TINY_VARIANCE)
+            statistic = self.residual_df * float(share)
+        return InvarianceTest(statistic, float(chdtrc(self.n_moments, statistic)))

@@ -1,0 +1,1 @@
+"""Statistics that several methods share. Nothing here knows about Pyro or networks."""
