@@ -39,9 +39,21 @@ def read_table(data: Any, argument: str, like: Schema | None = None) -> Table:
     return table if like is None else table.conform(like)
 
 
+def column_names(data: Any, argument: str) -> list[str]:
+    """The names under which ``data[name]`` gives a column."""
+    frame = nw.from_native(data, eager_only=True, pass_through=True)
+    if not isinstance(frame, nw.DataFrame | Mapping):
+        raise ValueError(
+            f"{argument} must be a dict or table of named columns, but got {type(data).__name__}."
+        )
+    return [str(name) for name in (frame.columns if isinstance(frame, nw.DataFrame) else frame)]
+
+
 def common_index(tables: list[Table], names: list[str]) -> Any:
     """The pandas index that the tables share; rows are paired by position, so differing ones are an error."""
-    indexed = [(name, table.index) for name, table in zip(names, tables, strict=True) if table.index is not None]
+    indexed = [
+        (name, table.index) for name, table in zip(names, tables, strict=True) if table.index is not None
+    ]
     for name, index in indexed[1:]:
         if not index.equals(indexed[0][1]):
             raise ValueError(
@@ -85,8 +97,10 @@ def _read_columns(columns: Mapping[Any, Any], argument: str, like: Schema | None
 
 def _read_column(column: Any, argument: str, name: str) -> Table:
     """One entry of a frame or dict. In a dict it may be a matrix, as a vector-valued site is."""
-    series = column if isinstance(column, Tensor | np.ndarray) else nw.from_native(
-        column, allow_series=True, pass_through=True
+    series = (
+        column
+        if isinstance(column, Tensor | np.ndarray)
+        else nw.from_native(column, allow_series=True, pass_through=True)
     )
     if not isinstance(series, nw.Series):
         return _read_array(column, argument, name)
@@ -150,7 +164,9 @@ def _read_objects(cells: np.ndarray, argument: str, name: str, categorical: bool
         levels = tuple(sorted(distinct, key=_label_order))
         if not categorical:
             _refuse_ambiguous_labels(levels, where)
-    codes: dict[Any, Any] = {label: label if levels is None else i for i, label in enumerate(levels or distinct)}
+    codes: dict[Any, Any] = {
+        label: label if levels is None else i for i, label in enumerate(levels or distinct)
+    }
     by_cell = {cell: float(codes.get(label, np.nan)) for cell, label in cleaned.items()}
     values = np.fromiter(map(by_cell.__getitem__, cells), dtype=np.float64, count=len(cells))
     return Table(argument, torch.from_numpy(values)[:, None], Schema((name,), (levels,)))
@@ -169,7 +185,9 @@ def _label_order(label: Any) -> tuple[bool, Any]:
 
 def _refuse_ambiguous_labels(levels: Levels, where: str) -> None:
     if any(hasattr(label, "isoformat") or hasattr(label, "total_seconds") for label in levels):
-        raise ValueError(f"{where} holds dates or times. Convert them to numbers, such as days since a start.")
+        raise ValueError(
+            f"{where} holds dates or times. Convert them to numbers, such as days since a start."
+        )
     numeric = [
         label for label in levels if not isinstance(label, bool) and _NUMBER_AS_TEXT.fullmatch(str(label))
     ]

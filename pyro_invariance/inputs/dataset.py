@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -88,7 +88,9 @@ class Dataset:
     dropped: int
 
     @classmethod
-    def read(cls, X: Any, y: Any, instruments: Any, controls: Any, *, missing: str, device: Device) -> Dataset:
+    def read(
+        cls, X: Any, y: Any, instruments: Any, controls: Any, *, missing: str, device: Device
+    ) -> Dataset:
         required = {"X": X, "y": y, "instruments": instruments}
         for name, data in required.items():
             if data is None:
@@ -106,10 +108,18 @@ class Dataset:
         require_varying_instruments(tables["instruments"])
         return cls(tables["X"], response.values[:, 0], tables["instruments"], tables.get("controls"), dropped)
 
+    def flattened(self) -> Dataset:
+        """With each row of the predictors taken as a plain vector."""
+        return replace(
+            self, predictors=replace(self.predictors, schema=replace(self.predictors.schema, row_shape=None))
+        )
+
     @property
     def schemas(self) -> dict[str, Schema]:
         """How to read the arguments of ``predict``."""
-        return {table.argument: table.schema for table in (self.predictors, self.controls) if table is not None}
+        return {
+            table.argument: table.schema for table in (self.predictors, self.controls) if table is not None
+        }
 
     def design(self) -> Tensor:
         """The inputs of the function: the predictors, then the controls."""

@@ -88,10 +88,14 @@ def hsic_test(
             return InvarianceTest(total / n**2, law.p_value(total))
     count = 999 if permutations is None else require_count("permutations", permutations)
     left, right = (centred_features(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK) for rows in sides)
-    return permutation_test(lambda rows: (rows.T @ right).square().sum() / n**2, left, count, resolve_seed(seed))
+    return permutation_test(
+        lambda rows: (rows.T @ right).square().sum() / n**2, left, count, resolve_seed(seed)
+    )
 
 
-def _kernel_rows(x: Any, y: Any, bandwidth: Any, kernel: str | tuple[str, str], min_rows: int) -> list[KernelRows]:
+def _kernel_rows(
+    x: Any, y: Any, bandwidth: Any, kernel: str | tuple[str, str], min_rows: int
+) -> list[KernelRows]:
     kernels = (kernel, kernel) if isinstance(kernel, str) else kernel
     for name in kernels:
         require_choice("kernel", name, KERNELS)

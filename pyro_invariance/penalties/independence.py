@@ -10,10 +10,21 @@ from torch import Tensor
 from pyro_invariance.inputs.settings import require_choice, require_count, require_number
 from pyro_invariance.inputs.table import Table
 from pyro_invariance.penalties.base import BoundPenalty
-from pyro_invariance.penalties.features import BoundFeatures, FeaturePenalty, centred, require_free_instruments
+from pyro_invariance.penalties.features import (
+    BoundFeatures,
+    FeaturePenalty,
+    centred,
+    require_free_instruments,
+)
 from pyro_invariance.penalties.kernels import KERNELS, KernelRows, bandwidth_pair, chunk_rows
 from pyro_invariance.penalties.landmarks import centred_features
-from pyro_invariance.penalties.residual_kernel import BumpProduct, bumps, lattice, robust_standardise, whitening
+from pyro_invariance.penalties.residual_kernel import (
+    BumpProduct,
+    bumps,
+    lattice,
+    robust_standardise,
+    whitening,
+)
 from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, studentised_product_and_law
 from pyro_invariance.stats.projection import orthonormal_basis, project_out
 
@@ -80,7 +91,9 @@ class HSICPenalty(FeaturePenalty):
         rows = KernelRows.of(instruments, kernel=self.kernel, bandwidth=self.bandwidth[1], widen=widen)
         features = centred_features(rows, tolerance=1e-4 if self.whiten else 1e-7, max_rank=self.max_rank)
         if controls is not None:
-            require_free_instruments(instruments, orthonormal_basis(instruments.design(), control_basis).shape[1])
+            require_free_instruments(
+                instruments, orthonormal_basis(instruments.design(), control_basis).shape[1]
+            )
             features = project_out(features, control_basis)
         if self.whiten:
             covariance = features.T @ features / len(features)
@@ -115,7 +128,11 @@ class _BoundHSIC(BoundFeatures):
         self.scale = scale
 
     def standardise(self, residual: Tensor) -> Tensor:
-        return robust_standardise(residual) if self.scale is None else (residual - residual.median()) / self.scale
+        return (
+            robust_standardise(residual)
+            if self.scale is None
+            else (residual - residual.median()) / self.scale
+        )
 
     def residual_features(self, standard: Tensor) -> Tensor:
         return bumps(standard / self.bandwidth, self.nodes).T @ self.mixing

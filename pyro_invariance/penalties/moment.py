@@ -58,7 +58,9 @@ class _BoundMoments(BoundFeatures):
         basis = linear_instruments(instruments, control_basis)
         super().__init__(basis * len(basis) ** 0.5, control_basis, penalty.unbiased)
         self.n_moments = basis.shape[1]
-        self.residual_df = self.n - self.n_moments - 1 - (0 if control_basis is None else control_basis.shape[1])
+        self.residual_df = (
+            self.n - self.n_moments - 1 - (0 if control_basis is None else control_basis.shape[1])
+        )
         self.robust = penalty.robust
         self.scale = scale
 

@@ -1,0 +1,58 @@
+"""Figures. Each takes an optional matplotlib Axes and returns the one it drew on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError as error:
+        raise ImportError("Figures need matplotlib: pip install matplotlib") from error
+    return plt.subplots(figsize=(6.4, 4), layout="constrained")[1]
+
+
+def plot_risk(
+    strengths: Sequence[float],
+    risks: Mapping[str, Any],
+    *,
+    xlabel: str = "intervention strength",
+    ax: Axes | None = None,
+) -> Axes:
+    """Risk against the strength of an intervention, for several named results of :meth:`SCM.risk`."""
+    ax = _axes(ax)
+    lines = [ax.plot(strengths, risk.values, marker="o", markersize=4)[0] for risk in risks.values()]
+    legend = ax.legend(lines, [f"{name} (worst {risk.worst:.3g})" for name, risk in risks.items()])
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    ax.set_xlabel(xlabel, parse_math=False)
+    ax.set_ylabel("risk")
+    ax.set_ylim(bottom=min(0, ax.get_ylim()[0]))
+    return ax
+
+
+def plot_trade_off(
+    losses: Sequence[float],
+    p_values: Sequence[float],
+    chosen: tuple[float, float],
+    alpha: float,
+    ax: Axes | None,
+) -> Axes:
+    """Prediction against invariance along a path of fits; ``chosen`` is a loss and a p-value."""
+    ax = _axes(ax)
+    floor = alpha * 1e-6
+    ax.axhspan(alpha, 1, color="tab:green", alpha=0.12, label=f"accepted at level {alpha:g}")
+    ax.plot(losses, np.maximum(p_values, floor), marker="o", markersize=4, label="fits, by growing weight")
+    ax.plot(chosen[0], max(chosen[1], floor), "*", color="tab:red", markersize=14, label="returned")
+    ax.set(xlabel="prediction loss", ylabel=f"p-value of invariance (cut at {floor:g})", yscale="log")
+    ax.legend()
+    return ax

@@ -1,0 +1,1 @@
+"""The Pyro layer: simulating, intervening on and reading structural causal models."""

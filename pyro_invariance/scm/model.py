@@ -1,0 +1,225 @@
+"""A Pyro model, read as a structural causal model."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from pyro.params.param_store import ParamStoreDict
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyro_invariance.inputs.seeding import resolve_seed
+from pyro_invariance.inputs.settings import Device, as_names, require_count, require_known
+from pyro_invariance.scm.graph import Equations, Graph
+from pyro_invariance.scm.handlers import copy_parameters
+from pyro_invariance.scm.interventions import Mechanism, Simulation, as_numbers, is_shift
+from pyro_invariance.scm.program import Program
+from pyro_invariance.scm.risk import Risk, mean_loss, predict_rows
+
+
+class SCM:
+    """A structural causal model: each site of a Pyro model is one equation.
+
+    Parameters
+    ----------
+    model : callable
+        A function or ``PyroModule``, possibly wrapped in ``poutine.do``. It either takes no argument and
+        describes one row, or takes the number of rows and has its own plate. Observations (``obs=``,
+        ``poutine.condition``) are ignored: every site is drawn from its equation.
+    hidden : names
+        The sites that are not observed.
+    graph : {site: parents}, optional
+        Replaces the traced parents of these sites.
+    params : ParamStoreDict, optional
+        Values for the model's ``pyro.param`` statements, such as ``pyro.get_param_store()`` after SVI. By
+        default they start from their initial values. The SCM never writes to Pyro's global store.
+    device : optional
+        Where the model runs; by default on PyTorch's default device.
+
+    Examples
+    --------
+    >>> import pyro, pyro.distributions as dist
+    >>> def model():
+    ...     h = pyro.sample("H", dist.Normal(0.0, 1.0))
+    ...     x = pyro.sample("X", dist.Normal(h, 1.0))
+    ...     pyro.sample("Y", dist.Normal(2 * x + h, 1.0))
+    >>> scm = SCM(model, hidden=["H"])
+    >>> scm.graph
+    {'H': (), 'X': ('H',), 'Y': ('H', 'X')}
+    >>> round(float(scm.do({"X": 3.0}).sample(10_000, seed=0)["Y"].mean()), 1)
+    6.0
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        hidden: str | Iterable[str] = (),
+        *,
+        graph: Graph | None = None,
+        params: ParamStoreDict | None = None,
+        device: Device = None,
+    ) -> None:
+        given = ParamStoreDict() if params is None else params
+        self.program = Program(model, device, copy_parameters(given.get_state(), list(given.keys())))
+        self.equations = Equations(self.program)
+        self.hidden = tuple(as_names(hidden))
+        self.interventions: dict[str, tuple[Any, ...]] = {}
+        self._given_graph = {child: tuple(as_names(parents)) for child, parents in (graph or {}).items()}
+        require_known("hidden", self.hidden, self.sites)
+        for child, parents in self._given_graph.items():
+            require_known("graph", (child, *parents), self.sites)
+        for name in self.program.own_targets:
+            self.equations.require_reachable(name)
+        if self.program.one_row:
+            self.equations.require_separate_rows()
+
+    @property
+    def model(self) -> Callable[..., Any]:
+        return self.program.model
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """All variables, in the order in which the model draws them."""
+        return tuple(self.program.sites)
+
+    @property
+    def observed(self) -> tuple[str, ...]:
+        return tuple(name for name in self.sites if name not in self.hidden)
+
+    @property
+    def graph(self) -> dict[str, tuple[str, ...]]:
+        """The parents of each site, under the interventions made.
+
+        It is read off the running model, so it is a hint and no proof: it has an edge wherever a value
+        enters a computation, even as ``0 * a``. Correct it with ``SCM(graph=...)``.
+        """
+        graph = self.equations.parents | self._given_graph | dict.fromkeys(self.program.own_targets, ())
+        for name, steps in self.interventions.items():
+            for step in steps:
+                if not is_shift(step):
+                    graph[name] = _new_parents(step)
+        return graph
+
+    def sample(self, n: int, seed: int | None = None, *, include_hidden: bool = False) -> dict[str, Tensor]:
+        """Draw n independent rows, as ``{site: tensor of shape (n, *event)}``.
+
+        An intervened site holds the value that its children saw. With the same seed, every site has the
+        same noise under every intervention. No seed means fresh randomness; global generators are neither
+        read nor advanced.
+        """
+        n = require_count("n", n)
+        values = Simulation(self.program, self.interventions, n, resolve_seed(seed)).run()
+        return {
+            name: value.expand(n, *value.shape).clone()
+            if self.program.sites[name].row_axis is None
+            else value
+            for name, value in values.items()
+            if include_hidden or name not in self.hidden
+        }
+
+    def do(self, interventions: Mapping[str, Any]) -> SCM:
+        """A new SCM in which the named sites are set from outside. It shares this one's parameters.
+
+        Each value is one of:
+
+        - a number or tensor, which is broadcast to (n, *event): a hard intervention;
+        - a distribution, drawn independently for each row;
+        - a function of the site's natural value, such as the shift ``lambda a: a + 3``;
+        - a :class:`Mechanism`, a new equation.
+
+        On a site that is already intervened on, the later intervention wins, and a function gets the
+        earlier one's value. If the model defines ``intervene(interventions)``, as one that solves a cyclic
+        system must, the result wraps the model which that returns.
+        """
+        if not isinstance(interventions, Mapping):
+            raise ValueError(f"do takes a dict from site names to interventions, but got {interventions!r}.")
+        require_known("do", interventions, self.sites)
+        intervened = copy.copy(self)
+        if interventions and hasattr(self.model, "intervene"):
+            model = self.model.intervene(dict(interventions))
+            intervened.program = Program(model, self.program.device, self.program.store)
+            intervened.equations = Equations(intervened.program)
+            cut = {name: _new_parents(step) for name, step in interventions.items() if not is_shift(step)}
+            intervened._given_graph = self._given_graph | cut
+            return intervened
+        intervened.interventions = dict(self.interventions)
+        for name, step in interventions.items():
+            self.equations.require_reachable(name)
+            if isinstance(step, Mechanism):
+                self._require_earlier(name, step.parents)
+            elif not (is_shift(step) or isinstance(step, Distribution)):
+                step = as_numbers(name, step, self.program.device).clone()
+            intervened.interventions[name] = (*self.interventions.get(name, ()), step)
+        return intervened
+
+    def _require_earlier(self, name: str, parents: Sequence[str]) -> None:
+        require_known("Mechanism parents", parents, self.sites)
+        for parent in parents:
+            if self.sites.index(parent) >= self.sites.index(name):
+                raise ValueError(
+                    f"The Mechanism of {name!r} cannot read {parent!r}, which is not drawn before it. "
+                    "Reorder the model, or pass a plain function to change the natural value."
+                )
+
+    def risk(
+        self,
+        predict: Any,
+        response: str,
+        predictors: str | Sequence[str],
+        interventions: Iterable[Mapping[str, Any]] | Mapping[str, Any] | None = None,
+        *,
+        controls: str | Sequence[str] | None = None,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        n: int = 100_000,
+        seed: int | None = 0,
+    ) -> Risk:
+        """The expected loss of a predictor under each intervention, by simulation with shared noise.
+
+        Parameters
+        ----------
+        predict
+            A fitted estimator, a :class:`Fit`, a module, or a function of an (n, d) tensor whose columns
+            are the ``predictors``. Controls are appended as further columns, or passed as the second
+            argument where there is one.
+        interventions : list of dicts
+            Each is passed to :meth:`do`; ``{}`` is the model as it stands, which is the default.
+        loss : function of (prediction, response), optional
+            Returns a loss per row, or their mean. The default is the squared error.
+        """
+        predictors, controls = as_names(predictors), as_names(controls)
+        for argument, names in {
+            "response": [response],
+            "predictors": predictors,
+            "controls": controls,
+        }.items():
+            require_known(argument, names, self.observed, "observed site")
+        if response in predictors + controls:
+            raise ValueError(f"The response {response!r} is among the predictors or controls. Remove it.")
+        if interventions is None or isinstance(interventions, Mapping):
+            interventions = [interventions or {}]
+        interventions = list(interventions)
+        if not interventions:
+            raise ValueError("interventions is empty. Pass [{}] for the risk without intervention.")
+        n, seed, scores = require_count("n", n, least=2), resolve_seed(seed), []
+        for world in [self.do(intervention) for intervention in interventions]:
+            data = world.sample(n, seed)
+            with torch.no_grad():
+                prediction = predict_rows(
+                    predict,
+                    {name: data[name] for name in predictors},
+                    {name: data[name] for name in controls},
+                )
+                scores.append(mean_loss(loss, prediction, data[response]))
+        values, std_errors = np.array(scores).T
+        return Risk(values, std_errors, interventions)
+
+    def __repr__(self) -> str:
+        return f"SCM(sites={list(self.sites)}, hidden={list(self.hidden)}, do={list(self.interventions)})"
+
+
+def _new_parents(intervention: Any) -> tuple[str, ...]:
+    return intervention.parents if isinstance(intervention, Mechanism) else ()

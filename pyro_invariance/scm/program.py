@@ -1,0 +1,147 @@
+"""Running a user's model for n rows, apart from all global state."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import pyro
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import nn
+
+from pyro_invariance.inputs.seeding import seeded
+from pyro_invariance.inputs.settings import Device, require_known
+from pyro_invariance.scm.handlers import OwnParameters, Probe
+from pyro_invariance.scm.pyro_internals import empty_handler_stack, module_context
+from pyro_invariance.scm.sites import Site
+
+# Unusual lengths, so that no dimension of the model is mistaken for the rows.
+PROBE_SIZES = (13, 17)
+
+
+class StopRun(Exception):
+    """Raised by a handler that has seen all it needs."""
+
+
+class Program:
+    """A model, with its own parameter store and what two small trial runs show of its sites."""
+
+    def __init__(self, model: Callable[..., Any], device: Device, store: Any) -> None:
+        if not callable(model):
+            raise ValueError(f"model must be a function or module with Pyro statements, but got {model!r}.")
+        self.model = model
+        self.device = _resolve_device(device)
+        self.one_row = not _takes_row_count(model)
+        self.row_dim: int | None = None
+        self.modules: list[nn.Module] = []
+        self.store = store
+        with _collecting_modules(self.modules):
+            if self.one_row:
+                self.row_dim = -1 - self._plate_nesting()
+            first, second = (self._probe(n) for n in PROBE_SIZES)
+        if not first.messages or list(first.messages) != list(second.messages):
+            raise ValueError(
+                "The model must have at least one pyro.sample site, and the same sites for every n. "
+                "Draw all rows at once inside pyro.plate('rows', n), or write the model for one row."
+            )
+        self.sites = {
+            name: Site.from_probes(message, second.messages[name], PROBE_SIZES)
+            for name, message in first.messages.items()
+        }
+        self.own_targets = first.do_targets
+        require_known("poutine.do", self.own_targets, list(self.sites))
+        if empty := [name for name, value in self.own_targets.items() if value is None]:
+            raise ValueError(f"poutine.do sets {empty[0]!r} to None, which does nothing. Give a value.")
+        if all(site.row_axis is None for site in self.sites.values()):
+            raise ValueError("No site of the model has n rows. Put the sites inside pyro.plate('rows', n).")
+
+    def run(self, n: int, *handlers: Messenger) -> None:
+        """Run the model under the handlers, the last innermost."""
+        with ExitStack() as stack:
+            stack.enter_context(empty_handler_stack())
+            store = pyro.get_param_store()
+            own_parameters = OwnParameters(store.get_state())
+            stack.enter_context(store.scope(self.store))
+            stack.enter_context(evaluation_mode(self.modules))
+            if torch.get_default_device() != self.device:
+                stack.enter_context(self.device)
+            for handler in (own_parameters, *handlers):
+                stack.enter_context(handler)
+            if self.row_dim is not None:
+                stack.enter_context(pyro.plate("_rows", n, dim=self.row_dim))
+            with suppress(StopRun), module_context(self.model):
+                self.model() if self.one_row else self.model(n)
+
+    def _plate_nesting(self) -> int:
+        """How many dimensions a one-row model's own plates take; the rows go to their left."""
+        probe = Probe()
+        # A model written for a batch may fail on a lone row; a real fault recurs in the next run.
+        with suppress(Exception), seeded(0), torch.no_grad():
+            self.run(1, probe)
+        plates = [{f for f in site["cond_indep_stack"] if f.vectorized} for site in probe.messages.values()]
+        if len(plates) > 1 and (shared := set.intersection(*plates)):
+            raise ValueError(
+                f"The model takes no argument, yet all its sites lie in the plate {shared.pop().name!r}. "
+                "Write it as model(n) with that plate of size n, or for one row without the plate."
+            )
+        return max((-frame.dim for frames in plates for frame in frames if frame.dim), default=0)
+
+    def _probe(self, n: int) -> Probe:
+        probe = Probe()
+        try:
+            with seeded(0), torch.no_grad():
+                self.run(n, probe)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise ValueError(
+                f"The model failed when run for {n} rows at once: {error}\nEach site holds all rows, so index "
+                "from the right (x[..., 0]), branch with torch.where, give a network's (n, 1) output "
+                ".squeeze(-1), and declare a vector site with .to_event(1)."
+            ) from error
+        return probe
+
+
+def _resolve_device(device: Device) -> torch.device:
+    resolved = torch.empty(0, device=device).device
+    return torch.device("cpu") if resolved.type == "meta" else resolved  # "meta" holds no values to sample
+
+
+def _takes_row_count(model: Callable[..., Any]) -> bool:
+    """Whether the first argument is required, or by its name a number of rows."""
+    inner = inspect.unwrap(model)
+    parameters = inspect.signature(inner.forward if isinstance(inner, nn.Module) else inner).parameters
+    first = next(iter(parameters.values()), None)
+    if first is None or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
+        return False
+    noun = first.name.lower().removeprefix("num_").removeprefix("n_")
+    counts = ("n", "size", "rows", "samples", "obs", "data", "points", "sample_size", "batch_size")
+    return first.default is first.empty or (noun in counts and (noun == "n" or type(first.default) is int))
+
+
+@contextmanager
+def _collecting_modules(modules: list[nn.Module]) -> Iterator[None]:
+    """Find the networks that a model calls, registered with Pyro or not, and switch off their dropout."""
+    with ExitStack() as stack:
+
+        def collect(module: nn.Module, _: Any) -> None:
+            if all(module is not other for other in modules):
+                modules.append(module)
+                stack.enter_context(evaluation_mode([module]))
+
+        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(collect))
+        yield
+
+
+@contextmanager
+def evaluation_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """In training mode, dropout would add noise and batch norm would mix rows and undo interventions."""
+    training = [module for module in modules if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -1,0 +1,260 @@
+"""The structural function of one site, lifted out of its model so that it can be trained."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor, nn
+from torch.distributions import transform_to
+
+from pyro_invariance.inputs.dataset import Dataset
+from pyro_invariance.inputs.seeding import seeded
+from pyro_invariance.inputs.table import listed
+from pyro_invariance.scm.graph import ancestors
+from pyro_invariance.scm.handlers import Clamp
+from pyro_invariance.scm.interventions import Simulation
+from pyro_invariance.scm.model import SCM
+from pyro_invariance.scm.program import StopRun
+
+_ROWS_FOR_HIDDEN_MEAN = 2**15
+
+
+class StructuralFunction(nn.Module):
+    """The mean of a response site as a function of an (n, d) tensor of its observed parents.
+
+    Hidden parents must enter additively, and contribute their mean. ``available`` names the sites that
+    the data has; those in ``controls`` come last among the columns.
+    """
+
+    def __init__(self, scm: SCM, response: str, available: Collection[str], controls: Sequence[str]) -> None:
+        super().__init__()
+        self.program, self.response = scm.program, response
+        sites, graph = scm.program.sites, scm.equations.parents
+        if response in scm.interventions or response in scm.program.own_targets:
+            raise ValueError(f"The response {response!r} is intervened on. Fit the SCM from before that do.")
+        if sites[response].row_axis is None or math.prod(sites[response].event_shape) != 1:
+            raise ValueError(f"The response {response!r} must be one number per row. Choose a scalar site.")
+        self.recorded = scm.equations.recorded
+        earlier = scm.sites[: scm.sites.index(response)]
+        # A deterministic site that the data determines, such as the network's output, must follow the weights.
+        known = {name for name in earlier if name in available and name not in scm.hidden}
+        self.recomputed: set[str] = set()
+        for name in earlier:
+            implied = set(graph[name]) <= known | self.recomputed and not set(graph[name]) & set(scm.hidden)
+            if sites[name].deterministic and (
+                name not in known or (implied and self._is_learnt(name, earlier))
+            ):
+                self.recomputed.add(name)
+        self.rest = {name: self._resting_value(name) for name in earlier if name not in self.recomputed}
+        self.trained = _leaves(self._mean(self._recorded_rows(), len(self.recorded[response])))
+        if not self.trained:
+            raise ValueError(
+                f"The mean of {response!r} has no learnable parameters. Use a pyro.param or an nn.Module in its "
+                "equation, and leave out of the data any deterministic site that holds their output."
+            )
+        with self._jittered():
+            parents = self._parents()
+            hidden = [name for name in parents if name not in known]
+            self._require_confounders(scm, hidden, known)
+            self._require_additive(hidden)
+        self.predictors = [name for name in parents if name in known and name not in controls]
+        self.controls = [name for name in controls if name in parents]
+        self.offset = self._hidden_mean(hidden)
+        self.fitted: list[Tensor] | None = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        sites = [self.program.sites[name] for name in self.predictors + self.controls]
+        blocks = inputs.to(self.program.device).split([math.prod(site.event_shape) for site in sites], 1)
+        values = {
+            site.name: block.reshape(site.user_shape(len(inputs))).to(site.dtype)
+            for site, block in zip(sites, blocks, strict=True)
+        }
+        with self._holding(self.fitted):
+            mean = self._mean(values, len(inputs))
+        return (mean.to(inputs) if inputs.is_floating_point() else mean) + self.offset
+
+    def require_shapes(self, data: Dataset) -> None:
+        for table, names in ((data.predictors, self.predictors), (data.controls, self.controls)):
+            width = sum(math.prod(self.program.sites[name].event_shape) for name in names)
+            if table is not None and table.schema.levels != (None,) * width:
+                raise ValueError(
+                    f"data must hold {listed(names)} as the model draws them, in {width} numeric columns, but "
+                    f"has {listed(table.schema.design_names)}. Code labels as numbers, and match the shapes."
+                )
+
+    def freeze(self) -> None:
+        """Keep answering with the present parameters, whatever later happens to the model's."""
+        self.fitted = [parameter.detach().clone() for parameter in self.trained]
+
+    def named_values(self) -> dict[str, Tensor]:
+        """The trained parameters under their Pyro names, or else their names in the module that has them."""
+        named: dict[int, tuple[str, Tensor]] = {}
+        store = self.program.store
+        for name, value in store["params"].items():
+            named[id(value)] = name.replace("$$$", "."), transform_to(store["constraints"][name])(value)
+        for position, module in enumerate(self.program.modules):
+            taken = {name for name, _ in named.values()}
+            clash = any(name in taken for name, p in module.named_parameters() if id(p) not in named)
+            for name, parameter in module.named_parameters(prefix=f"module{position}" if clash else ""):
+                named.setdefault(id(parameter), (name, parameter))
+        pairs = [named.get(id(value), (f"parameter{i}", value)) for i, value in enumerate(self.trained)]
+        return {name: value.detach().clone() for name, value in sorted(pairs, key=lambda pair: pair[0])}
+
+    def _mean(self, values: Mapping[str, Tensor], n: int, of: str | None = None) -> Tensor:
+        """Run the model as far as the response, with the sites not in ``values`` at rest."""
+        found = []
+
+        def choose(msg: Any) -> Tensor | None:
+            site = self.program.sites[msg["name"]]
+            if site.name == (of or self.response):
+                mean = msg["value"] if site.deterministic else _centre(msg["fn"], site.name)
+                found.append(site.from_model(mean.expand(site.model_shape(n)), n))
+                raise StopRun
+            if site.name in self.recomputed:
+                return None
+            value = (
+                values[site.name] if site.name in values else self.rest[site.name].expand(site.user_shape(n))
+            )
+            return site.to_model(value)
+
+        with pyro.validation_enabled(False):
+            self.program.run(n, Clamp(choose))
+        return found[0] if of else found[0].reshape(n)
+
+    def _is_learnt(self, name: str, earlier: Sequence[str]) -> bool:
+        values = {other: self.recorded[other] for other in earlier}
+        return self._mean(values, len(self.recorded[self.response]), of=name).requires_grad
+
+    def _recorded_rows(self) -> dict[str, Tensor]:
+        return {name: self.recorded[name] for name in self.rest}
+
+    def _resting_value(self, name: str) -> Tensor:
+        """A valid value of the site, near its centre: zero if that is in the range seen."""
+        value = self.recorded[name]
+        if self.program.sites[name].row_axis is None:
+            return value
+        straddles = bool((value.amin(0) <= 0).all() & (value.amax(0) >= 0).all())
+        return torch.zeros_like(value[0]) if straddles else value[0]
+
+    def _varied(self, name: str) -> Tensor:
+        value = self.recorded[name]
+        if self.program.sites[name].row_axis is None:
+            return value * 1.5 if value.is_floating_point() else value
+        if (value == value[0]).all():  # a rare value that these few rows lack
+            return (value[0] == 0).to(value.dtype).expand_as(value)
+        return value.roll(1, 0)
+
+    def _parents(self) -> list[str]:
+        """The sites that move the mean. The graph would add those that only move the spread."""
+        rows, n = self._recorded_rows(), len(self.recorded[self.response])
+        baseline = self._mean(rows, n).nan_to_num()
+        return [
+            name
+            for name in rows
+            if not torch.equal(self._mean({**rows, name: self._varied(name)}, n).nan_to_num(), baseline)
+        ]
+
+    def _require_confounders(self, scm: SCM, hidden: Sequence[str], known: Collection[str]) -> None:
+        for name in hidden:
+            if self.program.sites[name].row_axis is None:
+                raise ValueError(
+                    f"The mean of {self.response!r} depends on {name!r}, which is drawn once for all rows, like "
+                    "a prior. Make it a pyro.param, or infer it by SVI with invariance_factor."
+                )
+            if name not in scm.hidden:
+                raise ValueError(
+                    f"data lacks {name!r}, a parent of {self.response!r}. Add it, or declare it with hidden=."
+                )
+            if causes := sorted(ancestors(scm.graph, name) & set(known)):
+                raise ValueError(
+                    f"The hidden parent {name!r} of {self.response!r} is caused by {listed(causes)}, so the "
+                    "equation of the response alone does not give the effect. Write that path into it."
+                )
+
+    def _require_additive(self, hidden: Sequence[str]) -> None:
+        """What the hidden parents add must not depend on the observed ones."""
+        rows, n = self._recorded_rows(), len(self.recorded[self.response])
+        other_hidden = {name: self._varied(name) for name in hidden}
+        other_observed = {
+            name: self._varied(name).flip(0)
+            for name in rows
+            if name not in hidden and rows[name].shape[:1] == (n,)
+        }
+        changes = [{}, other_hidden, other_observed, other_hidden | other_observed]
+        means = torch.stack([self._mean(rows | change, n) for change in changes]).nan_to_num()
+        interaction = (means[0] - means[1] - means[2] + means[3]).abs().max()
+        if interaction > 64 * torch.finfo(means.dtype).eps * means.abs().max():
+            raise ValueError(
+                f"The hidden parents {listed(hidden)} of {self.response!r} do not enter its mean additively, so "
+                "no residual is free of the observed parents. Write the mean as f(observed) + g(hidden)."
+            )
+
+    def _hidden_mean(self, hidden: Sequence[str]) -> float:
+        """What the hidden parents add on average, beyond what they add at rest."""
+        if not hidden:
+            return 0.0
+        n = _ROWS_FOR_HIDDEN_MEAN
+        drawn = Simulation(self.program, {}, n, seed=0).run()
+        with torch.no_grad():
+            added = (self._mean({name: drawn[name] for name in hidden}, n) - self._mean({}, n)).double()
+        # A mean within simulation error of zero is zero in nearly every model.
+        return float(added.mean()) if added.mean().abs() > 4 * added.std() / n**0.5 else 0.0
+
+    @contextmanager
+    def _jittered(self) -> Iterator[None]:
+        """Parameters that start at zero would hide parents and interactions."""
+        with (
+            seeded(0),
+            torch.no_grad(),
+            self._holding([p + 0.1 + 0.2 * torch.rand_like(p) for p in self.trained]),
+        ):
+            yield
+
+    @contextmanager
+    def _holding(self, values: Sequence[Tensor] | None) -> Iterator[None]:
+        swapped = (
+            []
+            if values is None
+            else list(zip(self.trained, values, [p.data for p in self.trained], strict=True))
+        )
+        for parameter, value, _ in swapped:
+            parameter.data = value
+        try:
+            yield
+        finally:
+            for parameter, _, own in swapped:
+                parameter.data = own
+
+
+def _centre(distribution: Any, name: str) -> Tensor:
+    """The mean, or the centre of a symmetric law whose tails are too heavy to have one."""
+    base = distribution
+    while isinstance(base, torch.distributions.Independent):
+        base = base.base_dist
+    if isinstance(base, torch.distributions.StudentT | torch.distributions.Cauchy):
+        return base.loc
+    try:
+        return distribution.mean
+    except NotImplementedError as error:
+        raise ValueError(
+            f"The distribution of {name!r} has no known mean. Write the site as pyro.deterministic of the "
+            "structural function plus a hidden noise site."
+        ) from error
+
+
+def _leaves(output: Tensor) -> list[Tensor]:
+    """The parameters that an output depends on. Autograd knows them all, registered with Pyro or not."""
+    leaves, seen, pending = [], set(), [output.grad_fn]
+    while pending:
+        node: Any = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                leaves.append(node.variable)
+            pending += [following for following, _ in node.next_functions]
+    return leaves

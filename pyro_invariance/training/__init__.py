@@ -1,0 +1,1 @@
+"""The search for the most predictive invariant model, by autograd."""

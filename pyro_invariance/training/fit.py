@@ -1,0 +1,135 @@
+"""What a Trainer returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pyro_invariance.inputs.dataset import answer_like, given_tensors, read_design
+from pyro_invariance.inputs.table import Schema
+from pyro_invariance.report.figures import plot_trade_off
+from pyro_invariance.report.summary import Rows, Summary, summarise
+from pyro_invariance.stats.outcomes import Status
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MEANINGS = {
+    "invariant": "The test accepts this model. The search aimed at that, so the p-value is its stopping rule "
+    "and no evidence that the instruments are valid.",
+    "unconstrained": "The ordinary fit already passes the test. There may be no confounding, or the "
+    "instruments may be too weak to show it.",
+    "rejected": "No invariant model was found, so nothing is promised under interventions. The instruments may "
+    "act on the response directly, or the function class may be too small. The least dependent fit was kept.",
+    "fixed": "The weight was given, so the test did not steer the search.",
+    "not_converged": "Training stopped before it converged, and the best model so far was kept. Allow more epochs.",
+    "interrupted": "Training was interrupted, and the best model so far was kept.",
+}
+_GOALS = {
+    "prediction": "It leans towards the ordinary fit as far as the test allows: use it to predict under "
+    "interventions on the instruments within their training support, not to read off causal effects.",
+    "causal": "It estimates the structural function provided that the instruments are valid and identify it.",
+}
+
+
+class PathPoint(NamedTuple):
+    """One fit that the search made."""
+
+    weight: float
+    loss: float
+    penalty: float
+    p_value: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """A trained model and how the search for it ended.
+
+    Attributes
+    ----------
+    model : nn.Module
+        Maps an (n, d) tensor in raw units (X's columns, then the controls, labels as dummies) to (n,).
+    status : str
+        "invariant", "unconstrained", "rejected", "fixed", "not_converged" or "interrupted".
+    p_value, loss, penalty : float
+        Of ``model``, on the training rows.
+    weight : float
+        ``model`` minimises ``loss / loss of a constant + weight * penalty``, plus any weight decay.
+    path : tuple of PathPoint
+        Every fit made, by weight.
+    params : dict
+        The trained parameters by name.
+    holdout_p_value : float or None
+        For a network: the test, on held-out rows, of a fit to the other rows.
+    """
+
+    model: nn.Module
+    status: Status
+    p_value: float
+    weight: float
+    loss: float
+    penalty: float
+    path: tuple[PathPoint, ...]
+    params: Mapping[str, Tensor]
+    goal: str
+    alpha: float
+    weight_decay: float
+    holdout_p_value: float | None
+    n_rows: int
+    n_dropped: int
+    penalty_name: str
+    schemas: Mapping[str, Schema]
+    notes: Sequence[str] = field(default=())
+
+    @property
+    def feature_names_in_(self) -> tuple[str, ...]:
+        return self.schemas["X"].names
+
+    @property
+    def control_names_in_(self) -> tuple[str, ...]:
+        return self.schemas["controls"].names if "controls" in self.schemas else ()
+
+    def predict(self, X: Any, controls: Any = None) -> Any:
+        """Predictions of shape (n,): a tensor for tensors, else a NumPy array. Named columns go by name."""
+        tracked = any(tensor.requires_grad for tensor in given_tensors(X, controls))
+        with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+            prediction = self.model(read_design(X, controls, self.schemas))
+        if not prediction.isfinite().all():
+            row = int((~prediction.isfinite()).nonzero()[0])
+            raise ValueError(
+                f"The model returns NaN or infinity for row {row} of X; it is not defined there."
+            )
+        return answer_like(prediction, X, controls)
+
+    @property
+    def conclusion(self) -> str:
+        """The status in words."""
+        usable = self.status == "invariant" or (self.status == "unconstrained" and self.goal == "causal")
+        return " ".join([_MEANINGS[self.status], *([_GOALS[self.goal]] if usable else []), *self.notes])
+
+    def summary(self, title: str = "Invariant fit", tables: Sequence[Rows] = ()) -> Summary:
+        """The outcome, as text and (in a notebook) as tables."""
+        facts = {
+            "status": self.status,
+            "goal": self.goal,
+            "penalty": f"{self.penalty_name}, weight {self.weight:.4g}",
+            "p-value": f"{self.p_value:.3g} (level {self.alpha:g})",
+            "loss": f"{self.loss:.4g} (ordinary fit {self.path[0].loss:.4g})",
+            "rows": f"{self.n_rows}"
+            + (f" ({self.n_dropped} dropped as incomplete)" if self.n_dropped else ""),
+        }
+        if self.holdout_p_value is not None:
+            facts["held-out p-value"] = f"{self.holdout_p_value:.3g}"
+        return summarise(title, facts, tables, [self.conclusion])
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The trade-off between prediction and invariance along the path, with the returned model marked."""
+        _, losses, _, p_values = zip(*self.path, strict=True)
+        return plot_trade_off(losses, p_values, (self.loss, self.p_value), self.alpha, ax)
+
+    def __repr__(self) -> str:
+        return f"Fit(status={self.status!r}, p_value={self.p_value:.3g}, weight={self.weight:.4g}, loss={self.loss:.4g})"

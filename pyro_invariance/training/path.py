@@ -1,0 +1,99 @@
+"""Fits of one problem at growing weights of the penalty."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyro_invariance.training.problem import Objective, Problem
+from pyro_invariance.training.solvers import Report, Solver
+
+_INFLATION = 1.25
+_UNRELATED = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """One fit. Its ``strength`` is the weight on a scale that is the same for every penalty and noise level.
+
+    At strength s the objective is, in chi-square units, ``statistic + (n / s) * loss / least loss``.
+    """
+
+    strength: float
+    parameters: Tensor
+    loss: float
+    penalty: float
+    p_value: float
+    converged: bool
+
+
+class Path:
+    """Makes and keeps the candidates. ``reference`` is about the least loss that the function can reach."""
+
+    def __init__(
+        self, problem: Problem, solver: Solver, report: Report, decay: float, reference: float
+    ) -> None:
+        self.problem, self.solver, self.report = problem, solver, report
+        self.decay, self.reference = decay, reference
+        self.candidates: list[Candidate] = []
+        self.weight_per_strength = 0.0
+
+    def objective(self, strength: float) -> Objective:
+        stiffness = 1 + strength
+        ridge = self.decay * stiffness / len(self.problem)
+        return Objective(self.problem, self.reference, strength * self.weight_per_strength, ridge, stiffness)
+
+    def user_weight(self, strength: float) -> float:
+        """The w of ``loss / loss of a constant + w * penalty``."""
+        return strength * self.weight_per_strength * self.reference / self.problem.loss_of_constant
+
+    def start(self, parameters: Tensor) -> Candidate:
+        """The ordinary fit, which also sets the scale of the weights."""
+        ordinary = self.fit(0.0, parameters)
+        with torch.no_grad():
+            self.weight_per_strength = 1 / (
+                len(self.problem) * self.problem.bound.unit(self.residual(ordinary))
+            )
+        return ordinary
+
+    def fit(self, strength: float, start: Tensor) -> Candidate:
+        return self.add(strength, *self.solver.minimise(self.objective(strength), start, self.report))
+
+    def add(self, strength: float, parameters: Tensor, converged: bool) -> Candidate:
+        problem = self.problem
+        problem.parameters.write(parameters)
+        with torch.no_grad():
+            residual = problem.residual()
+            loss, penalty = float(problem.mean_loss(residual)), float(problem.bound.value(residual, None))
+            # The residual of an exact fit is rounding error, which says nothing about invariance.
+            exact = residual.std() < 1e-5 * problem.spread
+            p_value = 1.0 if exact else float(problem.bound.test_vector(residual).p_value)
+        self.candidates.append(Candidate(strength, parameters, loss, penalty, p_value, converged))
+        return self.candidates[-1]
+
+    def climb(self, last: Candidate, top: float, factor: float, until: float = 2.0) -> Candidate:
+        """Raise the strength to ``top``, or until a p-value reaches ``until``. Each fit starts from the last."""
+        while last.strength < top and last.p_value < until:
+            strength = max(1.0, factor * last.strength)
+            last = self.fit(top if 2 * strength > top else strength, last.parameters)
+        return last
+
+    def residual(self, candidate: Candidate) -> Tensor:
+        self.problem.parameters.write(candidate.parameters)
+        with torch.no_grad():
+            return self.problem.residual()
+
+    def is_inflated(self, candidate: Candidate) -> bool:
+        """Whether the candidate gave up accuracy only for variation that is unrelated to the instruments.
+
+        Such noise drowns a dependence without removing it. A real correction has to cancel what the
+        instruments explain, so it depends on them itself.
+        """
+        tighter = [other for other in self.candidates if other.loss * _INFLATION <= candidate.loss]
+        if not tighter:
+            return False
+        change = self.residual(candidate) - self.residual(max(tighter, key=lambda other: other.loss))
+        with torch.no_grad():
+            return self.problem.bound.test_vector(change).p_value > _UNRELATED

@@ -1,0 +1,175 @@
+"""A function to train, the rows to train it on, and the objective."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from pyro_invariance.inputs.table import Table
+from pyro_invariance.penalties.base import BoundPenalty, Penalty
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+_FEW_PARAMETERS = 16
+
+
+class Parameters:
+    """Tensors that are trained together, seen as one float64 vector."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = list(tensors)
+        self.sizes = [tensor.numel() for tensor in tensors]
+
+    def __len__(self) -> int:
+        return sum(self.sizes)
+
+    def read(self) -> Tensor:
+        return torch.cat([tensor.detach().flatten() for tensor in self.tensors]).double()
+
+    def write(self, vector: Tensor) -> None:
+        with torch.no_grad():
+            for tensor, part in zip(self.tensors, vector.split(self.sizes), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+    def gradient(self, value: Tensor, retain_graph: bool = False) -> Tensor:
+        parts = torch.autograd.grad(value, self.tensors, retain_graph=retain_graph, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts]).double()
+
+
+@dataclass(frozen=True)
+class Problem:
+    """``function(inputs)`` is the prediction of ``response``, in its units and up to an intercept."""
+
+    function: nn.Module
+    parameters: Parameters
+    inputs: Tensor
+    response: Tensor
+    instruments: Table
+    controls: Table | None
+    penalty: Penalty
+    loss: Loss | None
+    """None is the squared error."""
+    free_intercept: bool
+    offset: Tensor | None = None
+    """How far the prediction's mean lies above the response's, in its standard deviations.
+
+    A parameter under a loss of the user's. Under the squared error it is zero.
+    """
+
+    def __len__(self) -> int:
+        return len(self.response)
+
+    @cached_property
+    def bound(self) -> BoundPenalty:
+        return self.penalty.bind(self.instruments, self.controls)
+
+    @cached_property
+    def spread(self) -> float:
+        return float(self.response.std())
+
+    def take(self, rows: Tensor) -> Problem:
+        return replace(
+            self,
+            inputs=self.inputs[rows],
+            response=self.response[rows],
+            instruments=self.instruments.take(rows),
+            controls=None if self.controls is None else self.controls.take(rows),
+        )
+
+    def residual_and_intercept(self, rows: Tensor | None = None) -> tuple[Tensor, Tensor | float]:
+        inputs, response = (
+            (self.inputs, self.response) if rows is None else (self.inputs[rows], self.response[rows])
+        )
+        residual = response - self.function(inputs)
+        if not self.free_intercept:
+            return residual, 0.0
+        intercept = residual.mean() if self.offset is None else residual.mean() + self.spread * self.offset
+        return residual - intercept, intercept
+
+    def residual(self, rows: Tensor | None = None) -> Tensor:
+        return self.residual_and_intercept(rows)[0]
+
+    def mean_loss(self, residual: Tensor, rows: Tensor | None = None) -> Tensor:
+        if self.loss is None:
+            return residual @ residual / len(residual)
+        response = self.response if rows is None else self.response[rows]
+        return self.loss(response - residual, response).mean()
+
+    @cached_property
+    def loss_of_constant(self) -> float:
+        """The unit in which users' weights measure the loss: the response's variance, by default."""
+        with torch.no_grad():
+            loss = float(self.mean_loss(self.response - self.response.mean()))
+        if not 0 < loss < float("inf"):
+            raise ValueError(f"loss must be positive and finite, but is {loss} for a constant prediction.")
+        return loss
+
+    @cached_property
+    def is_network(self) -> bool:
+        """Whether the function has many parameters and is not linear in them, and so may memorise rows."""
+        if len(self.parameters) <= _FEW_PARAMETERS:
+            return False
+        start = self.parameters.read()
+        step = 0.3 * torch.randn(len(start), dtype=start.dtype, device="cpu").to(start.device)
+        outputs = []
+        with torch.no_grad():
+            for point in (start + step, start - step, start):
+                self.parameters.write(point)
+                outputs.append(self.function(self.inputs[:256]))
+        bend = (outputs[0] + outputs[1] - 2 * outputs[2]).norm()
+        return not bend <= 1e-4 * sum(output.norm() for output in outputs)
+
+    @cached_property
+    def step_sizes(self) -> Tensor:
+        """For each parameter, a change that moves the prediction by about one standard deviation."""
+        if self.is_network:
+            return torch.ones_like(self.parameters.read())
+        residual = self.residual() / self.spread
+        # A random combination of the rows has the Jacobian's column norms as its expected size.
+        noise = torch.randn(8, len(self), dtype=residual.dtype, device="cpu").to(residual.device)
+        gradients = torch.stack(
+            [self.parameters.gradient(residual @ row, retain_graph=True) for row in noise]
+        )
+        sensitivity = (gradients.square().mean(0) / len(self)).sqrt()
+        # Rounding gives a parameter that does nothing, such as a second intercept, a tiny sensitivity.
+        return (
+            sensitivity.reciprocal()
+            .where(sensitivity > 0, 1.0)
+            .clamp(max=1.0 if self.free_intercept else None)
+        )
+
+
+@dataclass(frozen=True)
+class Objective:
+    """``loss / reference + weight * penalty + ridge * |parameters|^2``."""
+
+    problem: Problem
+    reference: float
+    weight: float
+    ridge: float
+    stiffness: float
+    """How many times more curved the objective is than the loss alone."""
+
+    def without_ridge(self, rows: Tensor | None = None) -> Tensor:
+        residual = self.problem.residual(rows)
+        value = self.problem.mean_loss(residual, rows) / self.reference
+        if not self.weight:
+            return value
+        bound = self.problem.bound if rows is None else self.problem.bound.for_minibatches()
+        return value + self.weight * bound.value(residual, rows)
+
+    def value(self, rows: Tensor | None = None) -> Tensor:
+        squares = (
+            sum(tensor.square().sum() for tensor in self.problem.parameters.tensors) if self.ridge else 0.0
+        )
+        return self.without_ridge(rows) + self.ridge * squares
+
+    def value_and_gradient(self, point: Tensor) -> tuple[float, Tensor]:
+        self.problem.parameters.write(point)
+        value = self.without_ridge()
+        gradient = self.problem.parameters.gradient(value).add_(point, alpha=2 * self.ridge)
+        return float(value.detach() + self.ridge * (point @ point)), gradient

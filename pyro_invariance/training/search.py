@@ -1,0 +1,183 @@
+"""Which fits to make, and which of them to return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from pyro_invariance.stats.outcomes import Status
+from pyro_invariance.stats.weight_search import least_accepted_weight
+from pyro_invariance.training.holdout import Holdout
+from pyro_invariance.training.path import Candidate, Path
+from pyro_invariance.training.problem import Objective, Problem
+from pyro_invariance.training.solvers import Solver
+
+_RESTARTS = 4
+# The held-out test also sees the error of estimation, so at the full level it would reject too often.
+_HOLDOUT_LEVEL = 0.1
+
+
+@dataclass(frozen=True)
+class Outcome:
+    chosen: Candidate
+    status: Status
+    reason: str = ""
+
+
+class Search:
+    """One run of a Trainer on one problem. ``weight`` and ``decay`` are None where they are to be chosen."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        solver: Solver,
+        tick: Callable[[], object],
+        *,
+        goal: str,
+        alpha: float,
+        weight: float | None,
+        decay: float | None,
+    ) -> None:
+        self.problem, self.solver, self.tick = problem, solver, tick
+        self.goal, self.alpha, self.weight, self.decay = goal, alpha, weight, decay
+        self.latest = problem.parameters.read()
+        self.path = Path(problem, solver, self._report, decay or 0.0, problem.loss_of_constant)
+        self.holdout: Holdout | None = None
+        self.holdout_p_value: float | None = None
+
+    def run(self) -> Outcome:
+        """Search, and leave the chosen parameters in place. A failure leaves those it started from."""
+        start = self.latest
+        try:
+            outcome = self._search()
+        except KeyboardInterrupt:
+            if not self.path.candidates:
+                self.path.add(0.0, self.latest, converged=False)
+            outcome = Outcome(self._choose().chosen, "interrupted")
+        except Exception:
+            self.problem.parameters.write(start)
+            raise
+        self.problem.parameters.write(outcome.chosen.parameters)
+        return outcome
+
+    def _report(self, parameters: Tensor) -> None:
+        self.latest = parameters
+        self.tick()
+
+    @property
+    def _top(self) -> float:
+        """The greatest strength. The loss keeps some say, or a scale-free penalty is beaten by noise.
+
+        Its pull towards least squares is of order 1 / n, far below the sampling error.
+        """
+        say = 10.0 if self.problem.is_network else 1.0 if self.goal == "causal" else 0.1
+        return max(1.0, len(self.problem) / say)
+
+    def _search(self) -> Outcome:
+        path = self.path
+        ordinary = self._ordinary_fit()
+        if self.weight is not None:
+            last = path.climb(ordinary, self.weight / path.user_weight(1.0), 8)
+            # A given number of epochs is what was asked for, converged or not.
+            return Outcome(last, "fixed" if last.converged or self.solver.epochs else "not_converged")
+        if self.goal == "causal":
+            path.climb(ordinary, self._top, 8)
+        else:
+            path.climb(ordinary, self._top, 4, until=self.alpha)
+        if not self._accepted():
+            self._restart(ordinary)
+        if self.goal == "prediction" and ordinary.p_value < self.alpha and self._accepted():
+            self._narrow()
+        outcome = self._choose()
+        if outcome.status != "rejected" and self.holdout:
+            outcome = self._check_on_holdout(self.holdout, outcome)
+        if not outcome.chosen.converged and (outcome.status != "invariant" or self.goal == "causal"):
+            return replace(outcome, status="not_converged")
+        return outcome
+
+    def _ordinary_fit(self) -> Candidate:
+        path, problem, start = self.path, self.problem, self.latest
+        problem.bound  # noqa: B018  (bad instruments are refused before any training)
+        if problem.is_network:
+            self.holdout = Holdout(problem, self.solver, self._report, self.decay)
+            start, path.decay, path.reference = self.holdout.parameters, self.holdout.decay, self.holdout.loss
+        else:
+            rough = Objective(problem, problem.loss_of_constant, 0.0, path.decay / len(problem), 1.0)
+            start, _ = self.solver.minimise(rough, start, self._report)
+            problem.parameters.write(start)
+            with torch.no_grad():
+                path.reference = max(
+                    float(problem.mean_loss(problem.residual())), 1e-10 * problem.loss_of_constant
+                )
+        return path.start(start)
+
+    def _accepted(self) -> list[Candidate]:
+        return [candidate for candidate in self.path.candidates if candidate.p_value >= self.alpha]
+
+    def _restart(self, ordinary: Candidate) -> None:
+        """Independence is not a convex condition: the path from the ordinary fit can miss its solution."""
+        if self.problem.is_network or self.problem.bound.n_moments is not None:
+            return
+        reach = self.problem.step_sizes * self.path.residual(ordinary).std() / self.problem.spread
+        for _ in range(_RESTARTS // 2):
+            step = reach * torch.randn(len(reach), dtype=reach.dtype, device="cpu").to(reach.device).sign()
+            for start in (ordinary.parameters + step, ordinary.parameters - step):
+                self.problem.parameters.write(start)
+                with torch.no_grad():
+                    defined = bool(self.problem.residual().isfinite().all())
+                if defined and self.path.fit(len(self.problem) / 3, start).p_value >= self.alpha:
+                    return
+
+    def _narrow(self) -> None:
+        """Move from the first accepted fit back to the edge of acceptance."""
+        path = self.path
+
+        def p_value(strength: float) -> float:
+            return path.fit(
+                strength, min(self._accepted(), key=lambda other: other.strength).parameters
+            ).p_value
+
+        above = min(self._accepted(), key=lambda other: other.strength)
+        restarted = any(other.strength >= above.strength for other in path.candidates if other is not above)
+        lower = [other for other in path.candidates if other.strength < above.strength]
+        below = lower[0] if restarted else lower[-1]
+        tolerance, steps = (1e-4, 20) if self.solver.is_precise(path.objective(0.0)) else (1.0, 4)
+        least_accepted_weight(
+            p_value,
+            (below.strength, below.p_value),
+            (above.strength, above.p_value),
+            alpha=self.alpha,
+            tolerance=tolerance,
+            steps=steps,
+        )
+
+    def _choose(self) -> Outcome:
+        preferred = sorted(
+            self._accepted(), key=lambda fit: -fit.strength if self.goal == "causal" else fit.loss
+        )
+        ordinary = self.path.candidates[0]
+        if self.goal == "prediction" and ordinary in preferred:
+            return Outcome(ordinary, "unconstrained")
+        for candidate in preferred:
+            if not self.path.is_inflated(candidate):
+                return Outcome(candidate, "unconstrained" if ordinary in preferred else "invariant")
+        reason = "The only fits that pass do so by adding variation that is unrelated to the instruments."
+        return Outcome(self._fallback(), "rejected", reason if preferred else "")
+
+    def _fallback(self) -> Candidate:
+        """The least dependent fit that makes no false claim to be invariant."""
+        rejected = sorted(
+            (fit for fit in self.path.candidates if fit.p_value < self.alpha), key=lambda fit: fit.penalty
+        )
+        return next((fit for fit in rejected if not self.path.is_inflated(fit)), self.path.candidates[0])
+
+    def _check_on_holdout(self, holdout: Holdout, outcome: Outcome) -> Outcome:
+        level = _HOLDOUT_LEVEL * self.alpha
+        self.holdout_p_value = holdout.p_value(self._top, 8, enough=level)
+        if self.holdout_p_value is None or self.holdout_p_value >= level:
+            return outcome
+        reason = f"The network passes on the rows it trains on, but not on others (p = {self.holdout_p_value:.2g})."
+        return Outcome(self._fallback(), "rejected", reason)

@@ -1,0 +1,337 @@
+"""The front door of the search."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
+from tqdm import tqdm
+
+from pyro_invariance.inputs.containers import column_names
+from pyro_invariance.inputs.dataset import Dataset
+from pyro_invariance.inputs.seeding import resolve_seed, seeded
+from pyro_invariance.inputs.settings import (
+    Device,
+    as_names,
+    require_choice,
+    require_count,
+    require_known,
+    require_number,
+)
+from pyro_invariance.inputs.table import listed
+from pyro_invariance.penalties.base import Penalty
+from pyro_invariance.penalties.independence import HSICPenalty
+from pyro_invariance.scm.model import SCM
+from pyro_invariance.scm.structural import StructuralFunction
+from pyro_invariance.stats.outcomes import NotConvergedWarning, NotIdentifiedWarning, NotInvariantWarning
+from pyro_invariance.training.fit import Fit, PathPoint
+from pyro_invariance.training.problem import Loss, Parameters, Problem
+from pyro_invariance.training.raw_units import standardised_layers
+from pyro_invariance.training.regressor import Regressor
+from pyro_invariance.training.search import Outcome, Search
+from pyro_invariance.training.solvers import FullBatch, Solver, Stepwise
+
+PROGRESS_DELAY = 3.0
+_WARNINGS = {
+    "rejected": NotInvariantWarning,
+    "not_converged": NotConvergedWarning,
+    "interrupted": NotConvergedWarning,
+}
+
+
+@dataclass
+class Trainer:
+    """Among the models that a penalty's test accepts, find the one that predicts best.
+
+    It minimises ``loss / loss of a constant + weight * penalty`` for growing weights, each fit starting
+    from the last, and returns the fit with the least weight that the test accepts.
+
+    Parameters
+    ----------
+    penalty : Penalty
+        By default :class:`HSICPenalty`.
+    goal : "prediction" or "causal", optional
+        "causal" estimates the structural function instead: the weight rises until the loss only breaks
+        ties. By default :meth:`fit` predicts and :meth:`fit_scm` is causal.
+    alpha : float
+        The level of the test.
+    weight : "auto" or float
+        A number turns the search off.
+    device : optional
+        Where to train; by default where the data is.
+    seed : int or None
+        Decides held-out rows, restarts, minibatches and dropout.
+    loss : function of (prediction, response), optional
+        A non-negative loss per row, or its mean. The default is the squared error.
+    optimizer, lr, batch_size : optional
+        Any of these replaces full-batch L-BFGS with ``optimizer(parameters, lr=lr)``, by default Adam.
+    epochs : int, optional
+        The passes over the rows for each weight; by default, until the objective stops falling.
+    weight_decay : "auto" or float
+        The precision of a Gaussian prior on the parameters. "auto" is chosen on held-out rows for a
+        network, and zero for a model that is linear in its parameters or has at most 16.
+    standardize : bool
+        Train on standardised inputs and response. Turn it off for a network that needs raw values.
+    missing : "raise" or "drop"
+        What to do with rows that have missing or infinite values.
+    progress : bool
+        Show a progress line once a fit has taken a few seconds.
+
+    Examples
+    --------
+    >>> from pyro_invariance import MomentPenalty
+    >>> a, h, e = torch.randn(3, 5000, generator=torch.Generator().manual_seed(0))
+    >>> x = a + h
+    >>> fit = Trainer(MomentPenalty(), goal="causal").fit(nn.Linear(1, 1), x, 2 * x + h + e, a)
+    >>> fit.status, round(float(fit.predict([1.0])[0] - fit.predict([0.0])[0]), 1)
+    ('invariant', 2.0)
+    """
+
+    penalty: Penalty | None = None
+    goal: str | None = None
+    alpha: float = 0.05
+    weight: float | str = "auto"
+    device: Device = None
+    seed: int | None = 0
+    _: KW_ONLY
+    loss: Loss | None = None
+    optimizer: Callable[..., torch.optim.Optimizer] | None = None
+    lr: float | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    weight_decay: float | str = "auto"
+    standardize: bool = True
+    missing: str = "raise"
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.penalty, Penalty | None):
+            raise ValueError(
+                f"penalty must be an unbound Penalty, such as HSICPenalty(), but got {self.penalty!r}."
+            )
+        require_choice("goal", self.goal, (None, "prediction", "causal"))
+        require_choice("missing", self.missing, ("raise", "drop"))
+        require_number("alpha", self.alpha, below=1)
+        for name in ("weight", "weight_decay"):
+            if getattr(self, name) != "auto":
+                require_number(f'{name}, unless "auto",', getattr(self, name), zero=True)
+        if self.lr is not None:
+            require_number("lr", self.lr)
+        if self.epochs is not None:
+            require_count("epochs", self.epochs)
+        if self.batch_size is not None:
+            require_count("batch_size", self.batch_size, least=4)
+        if not (self.loss is None or callable(self.loss)):
+            raise ValueError(f"loss must be a function of (prediction, response), but got {self.loss!r}.")
+        if not (self.optimizer is None or callable(self.optimizer)):
+            raise ValueError(
+                "optimizer must be a class or a function of the parameters, such as torch.optim.SGD, "
+                "since each weight gets a fresh one."
+            )
+
+    def fit(self, network: nn.Module, X: Any, y: Any, instruments: Any, controls: Any = None) -> Fit:
+        """Train a copy of ``network``, which maps X's columns and then the controls to one number per row."""
+        data = Dataset.read(X, y, instruments, controls, missing=self.missing, device=self.device)
+        return self.fit_dataset(network, data)
+
+    def fit_dataset(self, network: nn.Module, data: Dataset) -> Fit:
+        """:meth:`fit`, for estimators that have read their data already."""
+        if not isinstance(network, nn.Module) or not any(p.requires_grad for p in network.parameters()):
+            raise ValueError(f"network must be an nn.Module with trainable parameters, but got {network!r}.")
+        row_shape = data.predictors.schema.row_shape
+        if row_shape and data.controls is not None:
+            raise ValueError(f"Controls cannot be appended to rows of shape {row_shape}. Flatten X first.")
+        with self._isolated():
+            design = data.design()
+            model = Regressor(network, design, data.response, row_shape, self.standardize)
+            inputs = model.prepare(design)
+            _try_network(model, inputs, data)
+            tensors: list[Tensor] = [tensor for tensor in model.parameters() if tensor.requires_grad]
+            offset = None if self.loss is None else data.response.new_zeros((), requires_grad=True)
+            problem = self._problem(model.head, tensors, inputs, data, free_intercept=True, offset=offset)
+            search, outcome = self._search(problem, self.goal or "prediction")
+            with torch.no_grad():
+                model.intercept += problem.residual_and_intercept()[1]
+        params = {name: value.detach().clone() for name, value in model.network.named_parameters()}
+        return _conclude(model, params, search, outcome, data)
+
+    def fit_scm(
+        self,
+        scm: SCM,
+        data: Any,
+        response: str,
+        instruments: str | Sequence[str],
+        controls: str | Sequence[str] | None = None,
+    ) -> Fit:
+        """Train, in place, the parameters of the mean of ``response`` given its observed parents.
+
+        Afterwards ``scm.sample`` and ``scm.do`` run through the learnt function. Hidden parents must enter
+        that mean additively. No other parameter changes, the response's noise scale included.
+
+        Parameters
+        ----------
+        data : dict or table
+            Columns named after the sites.
+        instruments, controls : names of columns
+            Controls must be parents of the response.
+
+        Returns
+        -------
+        Fit
+            Its ``predict`` takes the observed parents by name, or as columns in the model's order.
+        """
+        if not isinstance(scm, SCM):
+            raise ValueError(
+                f"scm must be an SCM, but got {scm!r}. Wrap the model: SCM(model, hidden=[...])."
+            )
+        device = scm.program.device
+        if self.device is not None and torch.empty(0, device=self.device).device != device:
+            raise ValueError(
+                f"The SCM runs on {device}, not on {self.device}. Build it with SCM(..., device=...)."
+            )
+        instruments, controls, available = (
+            as_names(instruments),
+            as_names(controls),
+            column_names(data, "data"),
+        )
+        require_known("response", [response], scm.observed, "observed site")
+        require_known("data", [response, *instruments, *controls], available, "column")
+        with self._isolated():
+            function = StructuralFunction(scm, response, available, controls)
+            _require_roles(function, instruments, controls)
+            X, a, w = (
+                {name: data[name] for name in names} for names in (function.predictors, instruments, controls)
+            )
+            rows = Dataset.read(
+                X, {response: data[response]}, a, w or None, missing=self.missing, device=device
+            )
+            function.require_shapes(rows)
+            problem = self._problem(function, function.trained, rows.design(), rows, free_intercept=False)
+            rescale = self.standardize and problem.is_network
+            with standardised_layers(problem, scm.program.modules) if rescale else nullcontext():
+                search, outcome = self._search(problem, self.goal or "causal")
+        function.freeze()
+        return _conclude(function, function.named_values(), search, outcome, rows)
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        with seeded(resolve_seed(self.seed)), torch.enable_grad():
+            yield
+
+    def _problem(
+        self,
+        function: nn.Module,
+        tensors: list[Tensor],
+        inputs: Tensor,
+        data: Dataset,
+        *,
+        free_intercept: bool,
+        offset: Tensor | None = None,
+    ) -> Problem:
+        parameters = Parameters(tensors if offset is None else [*tensors, offset])
+        penalty = HSICPenalty() if self.penalty is None else self.penalty
+        return Problem(
+            function,
+            parameters,
+            inputs,
+            data.response,
+            data.instruments,
+            data.controls,
+            penalty,
+            self.loss,
+            free_intercept,
+            offset,
+        )
+
+    def _search(self, problem: Problem, goal: str) -> tuple[Search, Outcome]:
+        solver: Solver = FullBatch(self.epochs)
+        if self.optimizer or self.lr or self.batch_size:
+            solver = Stepwise(self.optimizer, self.lr, self.epochs, self.batch_size)
+        weight, decay = (
+            None if value == "auto" else float(value) for value in (self.weight, self.weight_decay)
+        )
+        with tqdm(
+            desc="Training", unit=" epochs", delay=PROGRESS_DELAY, leave=False, disable=not self.progress
+        ) as bar:
+            search = Search(
+                problem, solver, bar.update, goal=goal, alpha=self.alpha, weight=weight, decay=decay
+            )
+            return search, search.run()
+
+
+def _try_network(model: Regressor, inputs: Tensor, data: Dataset) -> None:
+    """Run the network once, which also creates lazy parameters, and fix its batch norm from all rows."""
+    try:
+        with torch.no_grad():
+            model.head(inputs[:2])
+    except RuntimeError as error:
+        raise ValueError(
+            f"The network failed on inputs of shape {tuple(inputs.shape)}, with the columns "
+            f"{listed(data.design_names)} (X, then the controls; labels as dummies): {error}"
+        ) from error
+    update_bn([inputs], model.head)
+    if not model.head(inputs[:2]).requires_grad:
+        raise ValueError(
+            "The network's output does not depend on its trainable parameters. Do not detach it."
+        )
+
+
+def _require_roles(function: StructuralFunction, instruments: list[str], controls: list[str]) -> None:
+    response = function.response
+    if direct := [name for name in instruments if name in (response, *function.predictors, *controls)]:
+        raise ValueError(
+            f"The instrument {direct[0]!r} enters the equation of {response!r}, but an instrument may act on it "
+            "only through its parents. Name it under controls=, or remove it from the equation."
+        )
+    if idle := [name for name in controls if name not in function.controls]:
+        raise ValueError(f"The control {idle[0]!r} is no parent of {response!r}. Add it to that site's mean.")
+    if not function.predictors:
+        raise ValueError(
+            f"{response!r} has no observed parent in the data besides the controls: nothing to learn."
+        )
+
+
+def _conclude(
+    model: nn.Module, params: Mapping[str, Tensor], search: Search, outcome: Outcome, data: Dataset
+) -> Fit:
+    path, chosen, problem = search.path, outcome.chosen, search.problem
+    notes = [outcome.reason] if outcome.reason else []
+    unknowns = min(len(data.predictors.schema.design_names), len(problem.parameters))
+    equations = problem.bound.n_moments
+    if search.goal == "causal" and equations is not None and (equations < unknowns or problem.is_network):
+        notes.append(
+            f"But {equations} linear moment(s) cannot identify this function: the fit is the most predictive "
+            "one that meets them, not the causal one. Use HSICPenalty or more instruments."
+        )
+        warnings.warn(notes[-1].removeprefix("But "), NotIdentifiedWarning, stacklevel=3)
+    points = [PathPoint(path.user_weight(c.strength), c.loss, c.penalty, c.p_value) for c in path.candidates]
+    fit = Fit(
+        model=model,
+        status=outcome.status,
+        p_value=chosen.p_value,
+        weight=path.user_weight(chosen.strength)
+        if outcome.status != "fixed"
+        else float(search.weight or 0.0),
+        loss=chosen.loss,
+        penalty=chosen.penalty,
+        path=tuple(sorted(points)),
+        params=params,
+        goal=search.goal,
+        alpha=search.alpha,
+        weight_decay=path.decay,
+        holdout_p_value=search.holdout_p_value,
+        n_rows=len(problem),
+        n_dropped=data.dropped,
+        penalty_name=type(problem.penalty).__name__,
+        schemas=data.schemas,
+        notes=tuple(notes),
+    )
+    if fit.status in _WARNINGS:
+        warnings.warn(fit.conclusion, _WARNINGS[fit.status], stacklevel=3)
+    return fit
