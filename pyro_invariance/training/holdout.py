@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
+from pyro_invariance.penalties.kernels import KernelRows
 from pyro_invariance.training.path import Path
 from pyro_invariance.training.problem import Objective, Problem
 from pyro_invariance.training.solvers import Report, Solver
 
-_MIN_ROWS = 24
+_CORE = 0.97
+_FOLDS = 20
+_EVIDENCE = 0.5  # standard errors
+_MIN_ROWS = 28
 _DECAYS = (0.3, 1.2, 5.0, 20.0, 80.0)
 
 
@@ -27,48 +29,60 @@ class Holdout:
         order = torch.randperm(n, device="cpu").to(problem.response.device)
         self.training, self.held_out = problem.take(order[n // 4 :]), problem.take(order[: n // 4])
         self.solver, self.report = solver, report
-        self.loss = math.inf
-        parameters = problem.parameters.read()
-        # The noise level is needed to weigh the decay; the function's first, rough fit gives it.
-        parameters, reference = self._fit(
-            parameters, _DECAYS[0] if decay is None else decay, problem.loss_of_constant
-        )
-        for trial in _DECAYS if decay is None else (decay,):
-            parameters, loss = self._fit(parameters, trial, min(reference, problem.loss_of_constant))
-            if loss > self.loss * (1 - 2 / n):
-                break
-            self.decay, self.parameters, self.loss = trial, parameters, loss
-            reference = min(reference, loss)
+        # The decay is weighed against the noise level, which a first rough fit gives.
+        decays = _DECAYS if decay is None else (decay,)
+        parameters, _, best = self._fit(problem.parameters.read(), decays[0], problem.loss_of_constant)
+        for trial in decays:
+            parameters, training_loss, losses = self._fit(parameters, trial, self._noise_level(best))
+            # Too much decay can put invariance out of reach, so a gain within the noise does not count.
+            gains = best - losses
+            if trial == decays[0] or gains.mean() > _EVIDENCE * gains.std() / len(gains) ** 0.5:
+                self.decay, self.parameters, best = trial, parameters, losses
+            elif gains.mean() < 0 and training_loss > 0.7 * losses.mean():
+                break  # no longer overfitting, and more decay does harm
+        self.loss = self._noise_level(best)
 
-    def _fit(self, start: Tensor, decay: float, reference: float) -> tuple[Tensor, float]:
+    def _noise_level(self, losses: Tensor) -> float:
+        ceiling = self.training.loss_of_constant
+        return float(losses.mean().clamp(1e-10 * ceiling, ceiling))
+
+    def _fit(self, start: Tensor, decay: float, reference: float) -> tuple[Tensor, float, Tensor]:
+        """The ordinary fit, its training loss, and its loss on each fold of the held-out rows."""
         objective = Objective(self.training, reference, 0.0, decay / len(self.training), 1.0)
         parameters, _ = self.solver.minimise(objective, start, self.report)
-        residual = self._held_out_residual(parameters)
+        self.training.parameters.write(parameters)
         with torch.no_grad():
-            loss = float(self.held_out.mean_loss(residual))
-        return parameters, max(loss, 1e-10 * self.training.loss_of_constant)
-
-    def _held_out_residual(self, parameters: Tensor) -> Tensor:
-        self.held_out.parameters.write(parameters)
-        with torch.no_grad():
-            return self.held_out.residual()
+            residual = self.held_out.residual()
+            folds = torch.arange(len(residual), device=residual.device).tensor_split(
+                min(_FOLDS, len(residual))
+            )
+            losses = torch.stack([self.held_out.mean_loss(residual[rows], rows) for rows in folds])
+            training_loss = float(self.training.mean_loss(self.training.residual()))
+        if not losses.isfinite().all():
+            raise ValueError(
+                "The model returns NaN or infinity for some rows. It must be defined on all of X."
+            )
+        return parameters, training_loss, losses
 
     def p_value(self, top: float, factor: float, enough: float) -> float | None:
         """The held-out p-value of a fit that is as invariant as the search can make it, or None if none exists.
 
         The returned model lies at the edge of acceptance by design, so it is not itself the one to check.
         """
+        # At the edge of the instruments' range, a few rows would expose extrapolation, not memorising.
+        distances = KernelRows.of(self.held_out.instruments).coordinates.square().sum(1)
+        judge = self.held_out.take(distances <= distances.sort().values[int(_CORE * len(distances))])
         try:
-            bound, _ = self.held_out.bound, self.training.bound
+            bound, _ = judge.bound, self.training.bound
         except ValueError:
             return None  # a rare instrument does not vary on both sides of the split
         path = Path(self.training, self.solver, self.report, self.decay, self.loss)
-        last, best = path.start(self.parameters), 0.0
-        top *= len(self.training) / (len(self.training) + len(self.held_out))
-        while True:
-            if not path.is_inflated(last):
+        share = len(self.training) / (len(self.training) + len(self.held_out))
+        path.climb(path.start(self.parameters), share * top, factor)
+        best = 0.0
+        for candidate in reversed(path.candidates):
+            if best < enough and not path.is_inflated(candidate):
+                judge.parameters.write(candidate.parameters)
                 with torch.no_grad():
-                    best = max(best, bound.test_vector(self._held_out_residual(last.parameters)).p_value)
-            if best >= enough or last.strength >= top:
-                return best
-            last = path.climb(last, min(top, max(1.0, factor * last.strength)), factor)
+                    best = max(best, bound.test_vector(judge.residual()).p_value)
+        return best

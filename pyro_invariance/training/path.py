@@ -10,8 +10,8 @@ from torch import Tensor
 from pyro_invariance.training.problem import Objective, Problem
 from pyro_invariance.training.solvers import Report, Solver
 
-_INFLATION = 1.25
-_UNRELATED = 0.01
+# Pairs of a growth in the loss and the p-value above which the change that caused it counts as unrelated.
+_INFLATION_LIMITS = ((1.25, 0.2), (1.5, 0.005))
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,9 +91,10 @@ class Path:
         Such noise drowns a dependence without removing it. A real correction has to cancel what the
         instruments explain, so it depends on them itself.
         """
-        tighter = [other for other in self.candidates if other.loss * _INFLATION <= candidate.loss]
-        if not tighter:
-            return False
-        change = self.residual(candidate) - self.residual(max(tighter, key=lambda other: other.loss))
-        with torch.no_grad():
-            return self.problem.bound.test_vector(change).p_value > _UNRELATED
+        for growth, level in _INFLATION_LIMITS:
+            if tighter := [other for other in self.candidates if other.loss * growth <= candidate.loss]:
+                change = self.residual(candidate) - self.residual(max(tighter, key=lambda other: other.loss))
+                with torch.no_grad():
+                    if self.problem.bound.test_vector(change).p_value > level:
+                        return True
+        return False

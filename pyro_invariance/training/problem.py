@@ -135,12 +135,9 @@ class Problem:
             [self.parameters.gradient(residual @ row, retain_graph=True) for row in noise]
         )
         sensitivity = (gradients.square().mean(0) / len(self)).sqrt()
-        # Rounding gives a parameter that does nothing, such as a second intercept, a tiny sensitivity.
-        return (
-            sensitivity.reciprocal()
-            .where(sensitivity > 0, 1.0)
-            .clamp(max=1.0 if self.free_intercept else None)
-        )
+        sizes = sensitivity.reciprocal().where(sensitivity > 0, 1.0)
+        # Beside a free intercept, a bias does nothing, and its sensitivity is only rounding error.
+        return sizes.where(sensitivity > 1e-5, 1.0) if self.free_intercept else sizes
 
 
 @dataclass(frozen=True)

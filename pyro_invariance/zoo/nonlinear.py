@@ -13,15 +13,15 @@ from torch import Tensor
 def underidentified_nonlinear() -> None:
     """The demo's model. A moves X1 but not X2, so nothing identifies the effect of X2.
 
-    The causal function ``x1 + 2 sin(x1) + x2`` has risk 5.25 under every do(A). Adding 0.8 x2 keeps it
-    invariant and lowers that to 4.45. Least squares also leans on X1, which fails once A is large.
+    The causal function ``x1 + 2 sin(x1) + x2`` has risk 3.5 under every do(A). Adding 0.8 x2 keeps it
+    invariant and lowers that to 2.7. Least squares also leans on X1, which fails once A is large.
     """
     a = pyro.sample("A", Laplace(0.0, 0.7))
     h1 = pyro.sample("H1", Normal(0.0, 1.0))
     h2 = pyro.sample("H2", Normal(0.0, 1.0))
     x1 = pyro.sample("X1", Normal(a + h1, 0.3))
     x2 = pyro.sample("X2", Normal(h2, 0.5))
-    pyro.sample("Y", Normal(x1 + 2 * torch.sin(x1) + x2 + 1.5 * h1 + 2 * h2, 0.5))
+    pyro.sample("Y", Normal(x1 + 2 * torch.sin(x1) + x2 + 1.5 * h1 + h2, 0.5))
 
 
 def spread(

@@ -1,0 +1,130 @@
+"""Each job must give the CPU's answer under a "meta" default device, which exposes stray tensors, and on CUDA."""
+
+import numpy as np
+import pyro
+import pytest
+import torch
+from helpers import confounded, confounded_rows
+from test_penalties import Covariance
+from torch import nn
+
+import pyro_invariance as inv
+
+
+def rows(device, n=800):
+    return [torch.tensor(column, device=device) for column in confounded_rows(n)]
+
+
+def network(device):
+    torch.manual_seed(0)
+    layers = (
+        nn.Linear(1, 12, device="cpu"),
+        nn.BatchNorm1d(12, device="cpu"),
+        nn.Tanh(),
+        nn.Linear(12, 1, device="cpu"),
+    )
+    return nn.Sequential(*layers).to(device, torch.float64)
+
+
+def exact_hsic(device):
+    x, y, _ = rows(device, 2000)
+    return torch.autograd.grad(inv.hsic(x.requires_grad_() ** 3, y), x)[0] * 1e4
+
+
+def hypothesis_tests(device):
+    x, y, a = rows(device)
+    mixed = {"a": a, "label": ["u", "v", "w", "w"] * 200}
+    results = [
+        inv.hsic_test(y - 2 * x, mixed),
+        inv.hsic_test(y - 2 * x, a, permutations=99),
+        Covariance().test(y - 2 * x, a),
+    ]
+    results += [
+        p.test(y - 2 * x, mixed, a.flip(0)) for p in (inv.HSICPenalty(), inv.MomentPenalty(robust=True))
+    ]
+    return x.new_tensor([result.p_value for result in results])
+
+
+def penalties(device):
+    _, y, a = rows(device)
+    total = inv.HSICPenalty(whiten=False)(y.requires_grad_(), a) + inv.HSICPenalty()(y**3, a)
+    for penalty in (inv.HSICPenalty(unbiased=True), inv.MomentPenalty(unbiased=True)):
+        total = total + penalty.bind(a)(y[:50], rows=list(range(50)))
+    total = (
+        total
+        + pyro.poutine.trace(inv.invariance_factor).get_trace("f", y, a, inv.MomentPenalty()).log_prob_sum()
+    )
+    return torch.autograd.grad(total, y)[0]
+
+
+def estimator(phi):
+    def job(device):
+        x, y, a = rows(device)
+        controls = ["u", "v"] * 400
+        y[0] = np.nan
+        return inv.HSICX(phi, missing="drop").fit(x, y, a, controls).predict(x, controls)
+
+    return job
+
+
+def trained(**options):
+    def job(device):
+        x, y, a = rows(device)
+        return inv.Trainer(**options).fit(network(device), x, y, a).predict(x)
+
+    return job
+
+
+def learnt_mechanism(device):
+    x, y, a = rows(device)
+    module = network(device)
+    scm = inv.SCM(
+        confounded(lambda x: module(x.double().reshape(-1, 1)).reshape(x.shape)), "H", device=device
+    )
+    fit = inv.Trainer().fit_scm(scm, {"X": x, "Y": y, "A": a}, "Y", "A")
+    interventions = [{"A": 1.0}, {"A": lambda a: a + 1}, {"X": inv.Mechanism(torch.sin, "A")}]
+    assert scm.do(interventions[0]).sample(3)["A"].device == x.device
+    return x.new_tensor(scm.risk(fit, "Y", "X", interventions).values)
+
+
+# With the tolerance between devices: networks amplify rounding, and CUDA draws other random numbers.
+JOBS = {
+    "hsic": (exact_hsic, 1e-6),
+    "tests": (hypothesis_tests, 1e-4),
+    "penalties": (penalties, 1e-6),
+    "linear": (estimator("linear"), 1e-3),
+    "basis": (estimator(lambda X: torch.cat([X, X.tanh()], 1)), 1e-3),
+    "mlp": (estimator("mlp"), 0.1),
+    "network": (trained(), 0.1),
+    "minibatches": (trained(weight=1, batch_size=100, epochs=3, loss=nn.HuberLoss()), 0.05),
+    "scm": (learnt_mechanism, 0.05),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_no_tensor_is_made_on_the_default_device(name):
+    job, _ = JOBS[name]
+    expected = job("cpu")
+    with torch.device("meta"):
+        result = job("cpu")
+    torch.testing.assert_close(result, expected)
+
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@cuda
+@pytest.mark.parametrize("name", JOBS)
+def test_cuda_agrees_with_the_cpu(name):
+    job, tolerance = JOBS[name]
+    result, expected = job("cuda"), job("cpu")
+    assert result.is_cuda
+    assert (result.cpu() - expected).norm() <= tolerance * expected.norm()
+
+
+@cuda
+def test_the_device_setting_moves_arrays():
+    x, y, a = confounded_rows()
+    model = inv.HSICX("linear", device="cuda").fit(x, y, a)
+    assert next(model.model_.parameters()).is_cuda
+    np.testing.assert_allclose(model.predict(x), inv.HSICX("linear").fit(x, y, a).predict(x), atol=1e-3)
