@@ -28,9 +28,7 @@ def compare(seed: int) -> dict[str, Risk]:
     for site, parents in scm.graph.items():
         if parents:
             print(f"  {site} <- {', '.join(parents)}")
-    print(
-        f"Training on {ROWS:,} rows, in which A runs from {data['A'].min():.1f} to {data['A'].max():.1f}.\n"
-    )
+    print(f"Training on {ROWS:,} rows, in which A runs from {data['A'].min():.1f} to {data['A'].max():.1f}.\n")
 
     with seeded(seed):
         network = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 1))

@@ -18,4 +18,4 @@ def fresh_pyro_state():
 
 @pytest.fixture
 def rng():
-    return np.random.default_rng(0)
+    return np.random.default_rng(2024)

@@ -39,9 +39,7 @@ def hypothesis_tests(device):
         inv.hsic_test(y - 2 * x, a, permutations=99),
         Covariance().test(y - 2 * x, a),
     ]
-    results += [
-        p.test(y - 2 * x, mixed, a.flip(0)) for p in (inv.HSICPenalty(), inv.MomentPenalty(robust=True))
-    ]
+    results += [p.test(y - 2 * x, mixed, a.flip(0)) for p in (inv.HSICPenalty(), inv.MomentPenalty(robust=True))]
     return x.new_tensor([result.p_value for result in results])
 
 
@@ -50,10 +48,7 @@ def penalties(device):
     total = inv.HSICPenalty(whiten=False)(y.requires_grad_(), a) + inv.HSICPenalty()(y**3, a)
     for penalty in (inv.HSICPenalty(unbiased=True), inv.MomentPenalty(unbiased=True)):
         total = total + penalty.bind(a)(y[:50], rows=list(range(50)))
-    total = (
-        total
-        + pyro.poutine.trace(inv.invariance_factor).get_trace("f", y, a, inv.MomentPenalty()).log_prob_sum()
-    )
+    total = total + pyro.poutine.trace(inv.invariance_factor).get_trace("f", y, a, inv.MomentPenalty()).log_prob_sum()
     return torch.autograd.grad(total, y)[0]
 
 
@@ -78,9 +73,7 @@ def trained(**options):
 def learnt_mechanism(device):
     x, y, a = rows(device)
     module = network(device)
-    scm = inv.SCM(
-        confounded(lambda x: module(x.double().reshape(-1, 1)).reshape(x.shape)), "H", device=device
-    )
+    scm = inv.SCM(confounded(lambda x: module(x.double().reshape(-1, 1)).reshape(x.shape)), "H", device=device)
     fit = inv.Trainer().fit_scm(scm, {"X": x, "Y": y, "A": a}, "Y", "A")
     interventions = [{"A": 1.0}, {"A": lambda a: a + 1}, {"X": inv.Mechanism(torch.sin, "A")}]
     assert scm.do(interventions[0]).sample(3)["A"].device == x.device

@@ -33,9 +33,7 @@ def with_param():
 
 
 def with_constraint():
-    return confounded(
-        lambda x: (pyro.param("slope", torch.tensor(9.0), constraint=constraints.positive) - 9) * x
-    )
+    return confounded(lambda x: (pyro.param("slope", torch.tensor(9.0), constraint=constraints.positive) - 9) * x)
 
 
 def with_unregistered_module():
@@ -190,7 +188,9 @@ def test_hidden_mediators_priors_and_an_intervened_response_are_refused():
         trainer.fit_scm(inv.SCM(with_param(), "H").do({"Y": 0}), data, "Y", "A")
 
     class Bayesian(PyroModule):
-        prior = PyroSample(Normal(0.0, 1.0))
+        @PyroSample
+        def prior(self):
+            return Normal(0.0, 1.0)
 
         def forward(self, n):
             prior = self.prior

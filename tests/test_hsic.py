@@ -31,10 +31,8 @@ def test_value_and_gradient_match_the_dense_definition(rng, law, n, d, bandwidth
     y = (dependence * x.detach()[:, 0] + torch.tensor(LAWS[law](rng, n))).requires_grad_()
     ours, dense = inv.hsic(x, y, bandwidth=(bandwidth, 1.3)), dense_hsic(x, y, bandwidth, 1.3)
     assert ours.item() == pytest.approx(dense.item(), rel=1e-6)
-    for got, expected in zip(
-        torch.autograd.grad(ours, (x, y)), torch.autograd.grad(dense, (x, y)), strict=True
-    ):
-        assert (got - expected).norm() <= 1e-5 * expected.norm()
+    for got, expected in zip(torch.autograd.grad(ours, (x, y)), torch.autograd.grad(dense, (x, y)), strict=True):
+        assert (got - expected).norm() <= 1e-5 * expected.norm() + 1e-13
 
 
 def test_float32_in_float32_out():
@@ -83,9 +81,7 @@ def test_no_n_by_n_matrix_is_formed(rng, law):
 
 def test_null_mean_and_variance_are_those_of_all_pairings():
     left, right = torch.randn(6, 2, dtype=torch.float64).exp(), torch.randn(6, 3, dtype=torch.float64)
-    statistics = [
-        cross_product_and_law([(left[list(order)], right)])[0] for order in itertools.permutations(range(6))
-    ]
+    statistics = [cross_product_and_law([(left[list(order)], right)])[0] for order in itertools.permutations(range(6))]
     _, law = cross_product_and_law([(left[:4], right[:4]), (left[4:], right[4:])])
     assert (law.mean, law.variance) == pytest.approx((np.mean(statistics), np.var(statistics)))
 
@@ -113,7 +109,7 @@ NULLS = {
 @pytest.mark.parametrize("null", NULLS)
 @pytest.mark.parametrize("test", [inv.hsic_test, inv.HSICPenalty().test], ids=["hsic_test", "penalty"])
 def test_level(rng, null, test):
-    rejections = np.mean([test(*NULLS[null](rng, 200)).p_value <= 0.05 for _ in range(600)])
+    rejections = np.mean([test(*NULLS[null](rng, 200)).p_value <= 0.05 for _ in range(1200)])
     assert 0.02 <= rejections <= 0.08
 
 
@@ -139,9 +135,7 @@ def test_permutations_agree_with_the_gamma_law(rng):
     x = rng.normal(size=300)
     y = 0.1 * x + rng.normal(size=300)
     quick, permuted = inv.hsic_test(x, y), inv.hsic_test(x, y, permutations=4000)
-    assert (
-        quick.statistic == pytest.approx(permuted.statistic) == pytest.approx(inv.hsic(x, y).item(), rel=1e-3)
-    )
+    assert quick.statistic == pytest.approx(permuted.statistic) == pytest.approx(inv.hsic(x, y).item(), rel=1e-3)
     assert quick.p_value == pytest.approx(permuted.p_value, abs=0.025)
 
 

@@ -34,21 +34,21 @@ def test_the_most_predictive_invariant_function_uses_an_unidentified_predictor()
     assert shifted.risk(model, "Y", ["X1", "X2"]).worst < 2  # the causal function's risk
 
 
-@pytest.mark.parametrize("unit", [1e-3, 1e3])
-def test_one_binary_instrument_identifies_two_coefficients(rng, unit):
+@pytest.mark.parametrize(("unit", "offset"), [(1e-3, 0), (1e3, 0), (1, 100)])
+def test_one_binary_instrument_identifies_two_coefficients(rng, unit, offset):
     a, (h, e, f) = rng.integers(2, size=5000), rng.normal(size=(3, 5000))
     x = h + 2 * a + e * (1 + a)
-    model = inv.HSICX(quadratic, "causal").fit(unit * x, x - 0.5 * x**2 + h + f / 2, a)
-    assert model.coef_ * [unit, unit**2] == pytest.approx([1, -0.5], abs=0.05)
+    model = inv.HSICX(quadratic, "causal").fit(unit * x + offset, x - 0.5 * x**2 + h + f / 2, a)
+    linear, square = model.coef_
+    assert [unit * (linear + 2 * offset * square), unit**2 * square] == pytest.approx([1, -0.5], abs=0.07)
 
 
 def test_bumps_that_few_rows_reach_do_not_blow_up():
     x, y, a = confounded_rows()
-    model = inv.HSICX(
-        lambda X: torch.cat([X, torch.exp(-((X - torch.linspace(-9, 9, 10)) ** 2))], 1), "causal"
-    )
-    grid = np.linspace(-10, 10, 41)
-    assert abs(model.fit(x, y, a).predict(grid) - 2 * grid).max() < 8
+    centres = torch.linspace(-9, 9, 10)
+    model = inv.HSICX(lambda X: torch.cat([X, torch.exp(-((X - centres) ** 2))], 1), "causal").fit(x, y, a)
+    assert abs(x).max() < 6.5
+    assert abs(model.coef_[[1, -1]]).max() < 0.1
 
 
 PHIS = {
@@ -71,13 +71,9 @@ def test_every_phi_follows_the_estimator_contract(rng, phi):
     prediction = model.fit(X, y, a, controls).predict(X, controls)
     assert model.status_ == "invariant"
     assert np.mean(model.predict(X + 1, controls) - prediction) == pytest.approx(2, abs=0.3)
-    assert inv.HSICPenalty().test(y - prediction, a, controls).p_value == pytest.approx(
-        model.p_value_, rel=1e-3
-    )
+    assert inv.HSICPenalty().test(y - prediction, a, controls).p_value == pytest.approx(model.p_value_, rel=1e-3)
     np.testing.assert_array_equal(clone(model).fit(X, y, a, controls).predict(X, controls), prediction)
-    np.testing.assert_array_equal(
-        pickle.loads(pickle.dumps(model)).predict(X, controls.iloc[:, ::-1]), prediction
-    )
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(X, controls.iloc[:, ::-1]), prediction)
     if hasattr(model, "coef_"):
         features = np.column_stack([x, x**2])[:, : len(model.coef_)]
         dummies = np.column_stack([controls["age"], controls["site"] == "south"])

@@ -64,9 +64,7 @@ LABELS = {
     "polars": pl.Series,
     "polars categorical": lambda labels: pl.Series(labels).cast(pl.Categorical),
     "arrow dictionary": lambda labels: pa.table({"g": pa.array(labels).dictionary_encode()}),
-    "integer categories": lambda labels: pd.Series(
-        np.unique(labels, return_inverse=True)[1], dtype="category"
-    ),
+    "integer categories": lambda labels: pd.Series(np.unique(labels, return_inverse=True)[1], dtype="category"),
     "bare categorical": lambda labels: pd.Categorical(np.unique(labels, return_inverse=True)[1]),
     "tuples": lambda labels: pd.Series([(label, 1) for label in labels]),
 }

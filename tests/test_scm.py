@@ -132,9 +132,7 @@ def test_noise_is_shared_even_past_rejection_samplers():
         pyro.sample("Z", Normal(0.0, 1.0))
 
     base = inv.SCM(model)
-    assert torch.equal(
-        base.do({"A": dist.Uniform(5, 6)}).sample(99, seed=3)["Z"], base.sample(99, seed=3)["Z"]
-    )
+    assert torch.equal(base.do({"A": dist.Uniform(5, 6)}).sample(99, seed=3)["Z"], base.sample(99, seed=3)["Z"])
 
 
 @pytest.mark.parametrize("first", [scm.do({"X": 1.0}), inv.SCM(poutine.do(one_row, {"X": 1.0}))])
@@ -148,7 +146,7 @@ def test_targets_that_would_change_nothing_are_refused():
     def series():
         pyro.sample("X_1", Normal(pyro.sample("X_0", Normal(0.0, 1.0)), 1.0))
 
-    with pytest.raises(ValueError, match="no site 'x'. Did you mean 'X'"):
+    with pytest.raises(ValueError, match=r"no site 'x'\. Did you mean 'X'"):
         scm.do({"x": 1.0})
     with pytest.raises(ValueError, match="Did you mean 'X_0', 'X_1'"):
         inv.SCM(series).do({"X": 1.0})
@@ -329,15 +327,15 @@ def test_parameters_from_svi_can_be_handed_over():
 @pytest.mark.parametrize("local", [False, True])
 def test_two_modules_keep_their_own_parameters(local):
     with pyro.settings.context(module_local_params=local):
-        effects = [
-            inv.SCM(AsModule(slope)).do({"X": 100}).sample(99)["Y"].mean() / 100 for slope in (1.0, -3.0)
-        ]
+        effects = [inv.SCM(AsModule(slope)).do({"X": 100}).sample(99)["Y"].mean() / 100 for slope in (1.0, -3.0)]
     assert effects == pytest.approx([1, -3], abs=0.05)
 
 
 def test_a_method_of_a_pyro_module_traces_its_samples():
     class Model(PyroModule):
-        noise = PyroSample(Normal(0.0, 1.0))
+        @PyroSample
+        def noise(self):
+            return Normal(0.0, 1.0)
 
         def simulate(self):
             pyro.deterministic("zero", self.noise - self.noise)
@@ -385,9 +383,7 @@ def test_risk_matches_fitted_columns_by_name_and_passes_controls():
     fit = trainer.fit(nn.Linear(2, 1), {name: data[name] for name in ("X2", "X1")}, data["Y"], data["A"])
     expected = model.risk(fit.model, "Y", ["X2", "X1"]).worst
     assert model.risk(fit, "Y", ["X1", "X2"]).worst == pytest.approx(expected)
-    assert (
-        model.risk(lambda X, w: fit.model(torch.cat([X, w], 1)), "Y", "X2", controls="X1").worst == expected
-    )
+    assert model.risk(lambda X, w: fit.model(torch.cat([X, w], 1)), "Y", "X2", controls="X1").worst == expected
     controlled = trainer.fit(nn.Linear(2, 1), data["X2"], data["Y"], data["A"], data["X1"])
     assert model.risk(controlled, "Y", "X2", controls="X1").worst < 1
 

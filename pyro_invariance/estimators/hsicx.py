@@ -26,8 +26,6 @@ from pyro_invariance.training.trainer import Trainer
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_BASIS_DECAY = 3.0
-
 
 class HSICX(BaseEstimator):
     """Fit ``y = beta' phi(X) + residual`` such that the residual is independent of the instruments.
@@ -61,11 +59,11 @@ class HSICX(BaseEstimator):
     The instrument changes only the spread of x, so two-stage least squares has nothing to work with.
 
     >>> rng = np.random.default_rng(0)
-    >>> a, (h, e) = rng.integers(2, size=3000), rng.normal(size=(2, 3000))
-    >>> x = h + 3 * a * e
-    >>> model = HSICX("linear", goal="causal").fit(x, x + rng.exponential(size=3000) + h, a)
-    >>> model.status_, model.coef_.round(1)
-    ('invariant', array([1.]))
+    >>> a, (h, e) = rng.integers(2, size=20_000), rng.normal(size=(2, 20_000))
+    >>> x = h + 2 * a * e
+    >>> model = HSICX("linear", goal="causal").fit(x, x + 2 * h + rng.normal(size=20_000), a)
+    >>> model.status_, bool(abs(model.coef_[0] - 1) < 0.15)  # least squares gives 1.67
+    ('invariant', True)
     """
 
     def __init__(
@@ -95,9 +93,7 @@ class HSICX(BaseEstimator):
             require_choice("phi, unless a function or module,", self.phi, ("mlp", "linear"))
         require_choice("goal", self.goal, ("prediction", "causal"))
         seed = resolve_seed(self.random_state, "random_state")
-        trainer = Trainer(
-            HSICPenalty(), self.goal, self.alpha, self.weight, seed=seed, progress=self.progress
-        )
+        trainer = Trainer(HSICPenalty(), self.goal, self.alpha, self.weight, seed=seed, progress=self.progress)
         data = Dataset.read(X, y, instruments, controls, missing=self.missing, device=self.device).flattened()
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
             delattr(self, name)
@@ -120,9 +116,7 @@ class HSICX(BaseEstimator):
             fit = trainer.fit_dataset(classes.linear(design), data)
             self._read_coefficients(fit.model, 1.0, names)
             return fit
-        phi = (
-            copy.deepcopy(self.phi).to(design.device).eval() if isinstance(self.phi, nn.Module) else self.phi
-        )
+        phi = copy.deepcopy(self.phi).to(design.device).eval() if isinstance(self.phi, nn.Module) else self.phi
         if isinstance(phi, nn.Module) and any(parameter.requires_grad for parameter in phi.parameters()):
             return trainer.fit_dataset(classes.LearntFeatures(phi, design, len(names)), data)
         return self._train_on_basis(trainer, data, classes.FixedFeatures(phi, len(names)))
@@ -133,13 +127,11 @@ class HSICX(BaseEstimator):
         with torch.no_grad():
             features = basis(design)
         if not features.isfinite().all():
-            raise ValueError(
-                "phi returns NaN or infinite features for some rows of X. It must be finite on all."
-            )
+            raise ValueError("phi returns NaN or infinite features for some rows of X. It must be finite on all.")
         width = features.shape[1] - (design.shape[1] - basis.n_predictors)
         head = classes.BasisHead(features)
         expanded = replace(data, predictors=read_table(features[:, :width], "X"))
-        fit = replace(trainer, weight_decay=_BASIS_DECAY).fit_dataset(head, expanded)
+        fit = replace(trainer, weight_decay=head.weight_decay(features, data.response)).fit_dataset(head, expanded)
         self._read_coefficients(fit.model, head.shrinkage, [f"phi{position}" for position in range(width)])
         return replace(fit, model=nn.Sequential(basis, fit.model).eval(), schemas=data.schemas)
 

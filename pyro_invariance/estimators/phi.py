@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from pyro_invariance.inputs.dataset import constant_columns
+from pyro_invariance.stats.projection import unit_columns
 
 _HIDDEN_UNITS = 32
 _FEW_ROWS = 10
+_MOST_DECAY = 3.0
 
 
 def linear(design: Tensor) -> nn.Linear:
@@ -53,9 +55,7 @@ class LearntFeatures(nn.Module):
         self.head = nn.Linear(width, 1, bias=False, dtype=dtype, device="cpu")
 
     def _features(self, inputs: Tensor) -> Tensor:
-        return torch.cat(
-            [features_of(self.phi, inputs[:, : self.n_predictors]), inputs[:, self.n_predictors :]], 1
-        )
+        return torch.cat([features_of(self.phi, inputs[:, : self.n_predictors]), inputs[:, self.n_predictors :]], 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.head(self._features(inputs))
@@ -90,12 +90,19 @@ class BasisHead(nn.Module):
         super().__init__()
         squares = (features - features.mean(0)).square()
         spreads = squares.mean(0).sqrt()
-        supported = (squares.sum(0).square() >= _FEW_ROWS * squares.square().sum(0)) & ~constant_columns(
-            features
-        )
+        supported = (squares.sum(0).square() >= _FEW_ROWS * squares.square().sum(0)) & ~constant_columns(features)
         typical = spreads[supported].median() if supported.any() else spreads.max()
         self.register_buffer("shrinkage", torch.where(supported, 1.0, (spreads / typical).clamp(max=1)))
         self.linear = linear(features)
+
+    def weight_decay(self, features: Tensor, response: Tensor) -> float:
+        """A mild ridge, and less where the data shows large coefficients, as powers of a shifted x have."""
+        from sklearn.linear_model import BayesianRidge  # slow to import, and needed only here
+
+        design = unit_columns(features) * self.shrinkage
+        scale = len(response) ** 0.5
+        evidence = BayesianRidge().fit(*(scale * part.cpu().numpy() for part in (design, unit_columns(response))))
+        return min(_MOST_DECAY, float(evidence.lambda_))
 
     def forward(self, standard: Tensor) -> Tensor:
         return self.linear(standard * self.shrinkage)

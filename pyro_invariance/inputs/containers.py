@@ -24,7 +24,7 @@ def read_table(data: Any, argument: str, like: Schema | None = None) -> Table:
     """Read one argument, as the schema ``like`` if given. Gaps are kept; tensors keep device and graph."""
     if isinstance(data, Table):
         return data
-    wrapped = data if isinstance(data, Tensor | np.ndarray) else nw.from_native(data, pass_through=True)
+    wrapped = _wrap(data)
     if isinstance(wrapped, nw.LazyFrame):
         raise ValueError(f"{argument} is a lazy table. Collect it first.")
     if isinstance(wrapped, nw.DataFrame):
@@ -43,17 +43,13 @@ def column_names(data: Any, argument: str) -> list[str]:
     """The names under which ``data[name]`` gives a column."""
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if not isinstance(frame, nw.DataFrame | Mapping):
-        raise ValueError(
-            f"{argument} must be a dict or table of named columns, but got {type(data).__name__}."
-        )
+        raise ValueError(f"{argument} must be a dict or table of named columns, but got {type(data).__name__}.")
     return [str(name) for name in (frame.columns if isinstance(frame, nw.DataFrame) else frame)]
 
 
 def common_index(tables: list[Table], names: list[str]) -> Any:
     """The pandas index that the tables share; rows are paired by position, so differing ones are an error."""
-    indexed = [
-        (name, table.index) for name, table in zip(names, tables, strict=True) if table.index is not None
-    ]
+    indexed = [(name, table.index) for name, table in zip(names, tables, strict=True) if table.index is not None]
     for name, index in indexed[1:]:
         if not index.equals(indexed[0][1]):
             raise ValueError(
@@ -72,6 +68,17 @@ def require_equal_lengths(tables: list[Table], names: list[str]) -> None:
             )
 
 
+def _unnamed(argument: str, position: int) -> str:
+    return f"{_PREFIXES.get(argument, 'x')}{position}"
+
+
+def _wrap(data: Any) -> Any:
+    """The narwhals form of a frame or series, and anything else as it is."""
+    if isinstance(data, Tensor | np.ndarray):
+        return data
+    return nw.from_native(data, allow_series=True, pass_through=True)
+
+
 def _read_columns(columns: Mapping[Any, Any], argument: str, like: Schema | None) -> Table:
     if not columns:
         raise ValueError(f"{argument} has no columns. Pass at least one.")
@@ -80,8 +87,7 @@ def _read_columns(columns: Mapping[Any, Any], argument: str, like: Schema | None
         # Columns that were not fitted are never read, so they cannot cause an error.
         wanted = {*like.names, *(name.rpartition("[")[0] for name in like.names)}
         columns = {key: column for key, column in columns.items() if str(key) in wanted} or columns
-    prefix = _PREFIXES.get(argument, "x")
-    keys = [str(key) if named else f"{prefix}{position}" for position, key in enumerate(columns)]
+    keys = [str(key) if named else _unnamed(argument, position) for position, key in enumerate(columns)]
     parts = [_read_column(column, argument, key) for key, column in zip(keys, columns.values(), strict=True)]
     described = [f"{argument} column {key!r}" for key in keys]
     require_equal_lengths(parts, described)
@@ -97,11 +103,7 @@ def _read_columns(columns: Mapping[Any, Any], argument: str, like: Schema | None
 
 def _read_column(column: Any, argument: str, name: str) -> Table:
     """One entry of a frame or dict. In a dict it may be a matrix, as a vector-valued site is."""
-    series = (
-        column
-        if isinstance(column, Tensor | np.ndarray)
-        else nw.from_native(column, allow_series=True, pass_through=True)
-    )
+    series = _wrap(column)
     if not isinstance(series, nw.Series):
         return _read_array(column, argument, name)
     if series.dtype.is_numeric() or series.dtype == nw.Boolean:
@@ -116,6 +118,8 @@ def _read_column(column: Any, argument: str, name: str) -> Table:
 
 def _read_array(data: Any, argument: str, name: str | None = None) -> Table:
     where = argument if name is None else f"{argument} column {name!r}"
+    if str(getattr(data, "dtype", "")) == "category":  # pandas' bare categories would pass for numbers
+        return _read_objects(np.asarray(data, dtype=object), argument, name or _unnamed(argument, 0), categorical=True)
     array = data if isinstance(data, Tensor) else _as_array(data, where)
     if array.ndim == 0 or 0 in array.shape:
         raise ValueError(
@@ -125,7 +129,7 @@ def _read_array(data: Any, argument: str, name: str | None = None) -> Table:
     matrix = array.reshape(len(array), -1)
     width = matrix.shape[1]
     if name is None:
-        names = [f"{_PREFIXES.get(argument, 'x')}{position}" for position in range(width)]
+        names = [_unnamed(argument, position) for position in range(width)]
     else:
         names = [name] if width == 1 else [f"{name}[{position}]" for position in range(width)]
     if isinstance(matrix, np.ndarray) and matrix.dtype == object:
@@ -142,7 +146,7 @@ def _read_array(data: Any, argument: str, name: str | None = None) -> Table:
 
 def _as_array(data: Any, where: str) -> np.ndarray:
     if isinstance(data, np.ma.MaskedArray):
-        return data.astype(float).filled(np.nan)
+        return np.ma.filled(data.astype(float), np.nan)
     try:
         array = np.asarray(data)
     except ValueError as error:
@@ -164,9 +168,7 @@ def _read_objects(cells: np.ndarray, argument: str, name: str, categorical: bool
         levels = tuple(sorted(distinct, key=_label_order))
         if not categorical:
             _refuse_ambiguous_labels(levels, where)
-    codes: dict[Any, Any] = {
-        label: label if levels is None else i for i, label in enumerate(levels or distinct)
-    }
+    codes: dict[Any, Any] = {label: label if levels is None else i for i, label in enumerate(levels or distinct)}
     by_cell = {cell: float(codes.get(label, np.nan)) for cell, label in cleaned.items()}
     values = np.fromiter(map(by_cell.__getitem__, cells), dtype=np.float64, count=len(cells))
     return Table(argument, torch.from_numpy(values)[:, None], Schema((name,), (levels,)))
@@ -185,12 +187,8 @@ def _label_order(label: Any) -> tuple[bool, Any]:
 
 def _refuse_ambiguous_labels(levels: Levels, where: str) -> None:
     if any(hasattr(label, "isoformat") or hasattr(label, "total_seconds") for label in levels):
-        raise ValueError(
-            f"{where} holds dates or times. Convert them to numbers, such as days since a start."
-        )
-    numeric = [
-        label for label in levels if not isinstance(label, bool) and _NUMBER_AS_TEXT.fullmatch(str(label))
-    ]
+        raise ValueError(f"{where} holds dates or times. Convert them to numbers, such as days since a start.")
+    numeric = [label for label in levels if not isinstance(label, bool) and _NUMBER_AS_TEXT.fullmatch(str(label))]
     if 2 * len(numeric) > len(levels):
         raise ValueError(
             f"{where} is text that holds numbers ({listed(numeric, 3)}). Convert it to numbers (mind decimal "

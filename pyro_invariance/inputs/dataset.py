@@ -88,9 +88,7 @@ class Dataset:
     dropped: int
 
     @classmethod
-    def read(
-        cls, X: Any, y: Any, instruments: Any, controls: Any, *, missing: str, device: Device
-    ) -> Dataset:
+    def read(cls, X: Any, y: Any, instruments: Any, controls: Any, *, missing: str, device: Device) -> Dataset:
         required = {"X": X, "y": y, "instruments": instruments}
         for name, data in required.items():
             if data is None:
@@ -117,9 +115,7 @@ class Dataset:
     @property
     def schemas(self) -> dict[str, Schema]:
         """How to read the arguments of ``predict``."""
-        return {
-            table.argument: table.schema for table in (self.predictors, self.controls) if table is not None
-        }
+        return {table.argument: table.schema for table in (self.predictors, self.controls) if table is not None}
 
     def design(self) -> Tensor:
         """The inputs of the function: the predictors, then the controls."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import random
 import secrets
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,9 @@ import numpy as np
 import torch
 
 from pyro_invariance.inputs.settings import require_count
+
+GLOBAL_STATE = threading.RLock()
+"""Held while generators or Pyro's handler stack are borrowed, since all threads share them."""
 
 
 def resolve_seed(seed: int | None, name: str = "seed") -> int:
@@ -34,9 +38,9 @@ def reseed_torch(seed: int) -> None:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch, NumPy and ``random`` for users' code, and restore all three afterwards."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()  # noqa: NPY002
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(devices):
+    with GLOBAL_STATE, torch.random.fork_rng(devices):
+        numpy_state, python_state = np.random.get_state(), random.getstate()  # noqa: NPY002
         reseed_torch(seed)
         np.random.seed(seed % 2**32)  # noqa: NPY002
         random.seed(seed)

@@ -44,10 +44,6 @@ def require_known(argument: str, names: Iterable[str], known: Sequence[str], kin
     for name in names:
         if name not in known:
             text = str(name).casefold()
-            close = [other for other in known if text in other.casefold()] or get_close_matches(
-                str(name), known
-            )
+            close = [other for other in known if text in other.casefold()] or get_close_matches(str(name), known)
             hint = f"Did you mean {listed(close)}? " if close else ""
-            raise ValueError(
-                f"{argument}: there is no {kind} {name!r}. {hint}Available: {listed(known, 20)}."
-            )
+            raise ValueError(f"{argument}: there is no {kind} {name!r}. {hint}Available: {listed(known, 20)}.")

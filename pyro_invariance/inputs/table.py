@@ -103,9 +103,7 @@ class Table:
             )
         if order == list(range(len(own.names))) and own.levels == schema.levels:
             return replace(self, schema=schema)
-        columns = [
-            self._renumber(position, levels) for position, levels in zip(order, schema.levels, strict=True)
-        ]
+        columns = [self._renumber(position, levels) for position, levels in zip(order, schema.levels, strict=True)]
         return replace(self, values=torch.stack(columns, 1), schema=schema)
 
     def _renumber(self, position: int, fitted: Levels | None) -> Tensor:
@@ -114,8 +112,7 @@ class Table:
         if fitted is None:
             if levels is not None:
                 raise ValueError(
-                    f"{self.argument}: column {name!r} holds labels but was numeric when fitted. "
-                    "Convert it to numbers."
+                    f"{self.argument}: column {name!r} holds labels but was numeric when fitted. Convert it to numbers."
                 )
             return column
         known = ~column.isnan()

@@ -58,9 +58,7 @@ def _multiply(matrices: Sequence[_KernelMatrix], weights: Tensor) -> Tensor:
         return _multiply_pairwise(rows, weights)
     product = _multiply_low_rank([matrix.features for matrix in matrices], weights)
     if len(stragglers):
-        counted = _multiply_low_rank(
-            [matrix.features[stragglers] for matrix in matrices], weights[stragglers]
-        )
+        counted = _multiply_low_rank([matrix.features[stragglers] for matrix in matrices], weights[stragglers])
         product[stragglers] += _multiply_pairwise(rows, weights[stragglers]) - counted
     return product
 
@@ -104,13 +102,11 @@ class ExactHSIC(torch.autograd.Function):
         joint = _multiply(matrices, ones)
         ctx.save_for_backward(x, y, x_means, y_means, joint)
         ctx.matrices = matrices
-        return (joint.mean() / n - 2 * (x_means * y_means).mean() + x_means.mean() * y_means.mean()).clamp(
-            min=0
-        )
+        return (joint.mean() / n - 2 * (x_means * y_means).mean() + x_means.mean() * y_means.mean()).clamp(min=0)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, y, x_means, y_means, joint = ctx.saved_tensors
         gradients: list[Tensor | None] = [None] * 4
         for side, (points, other_means) in enumerate([(x, y_means), (y, x_means)]):
@@ -120,13 +116,7 @@ class ExactHSIC(torch.autograd.Function):
             n = len(points)
             weights = torch.cat([torch.ones_like(joint), points], 1)
             means = other_means[:, None]
-            plain, weighted = _multiply([ctx.matrices[side]], torch.cat([weights, means * weights], 1)).chunk(
-                2, 1
-            )
-            sums = (
-                torch.cat([joint, _multiply(ctx.matrices, points)], 1)
-                - (means - means.mean()) * plain
-                - weighted
-            )
+            plain, weighted = _multiply([ctx.matrices[side]], torch.cat([weights, means * weights], 1)).chunk(2, 1)
+            sums = torch.cat([joint, _multiply(ctx.matrices, points)], 1) - (means - means.mean()) * plain - weighted
             gradients[side] = (sums[:, 1:] - points * sums[:, :1]) * (2 * upstream / n**2)
         return tuple(gradients)

@@ -14,9 +14,6 @@ from pyro_invariance.penalties.base import BoundPenalty, Penalty, read_instrumen
 from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.projection import orthonormal_basis, project_out
 
-# Keeps 0 / 0 out of the value and the gradient when the residual is constant.
-TINY_VARIANCE = 1e-200
-
 
 class FeaturePenalty(Penalty):
     """A penalty whose instruments are factored by :meth:`bind`; all other calls go through that."""
@@ -139,3 +136,10 @@ def require_free_instruments(instruments: Table, rank: int) -> None:
 
 def centred(columns: Tensor) -> Tensor:
     return columns - torch.mean(columns, 0)
+
+
+def z_scores(residual: Tensor) -> Tensor:
+    """A constant residual has scores and gradient zero."""
+    deviations = residual - residual.mean()
+    variance = deviations @ deviations / len(residual)
+    return deviations * variance.masked_fill(variance == 0, torch.inf).rsqrt()

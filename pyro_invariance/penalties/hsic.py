@@ -41,7 +41,7 @@ def hsic(x: Any, y: Any, *, bandwidth: Any = None, kernel: str | tuple[str, str]
     --------
     >>> x = torch.linspace(-2, 2, 200)
     >>> round(float(hsic(x, x**2, bandwidth=(1.0, 1.0))), 3)
-    0.045
+    0.043
     """
     left, right = _kernel_rows(x, y, bandwidth, kernel, min_rows=2)
     value = ExactHSIC.apply(left.coordinates, right.coordinates, left.detach(), right.detach())
@@ -88,14 +88,10 @@ def hsic_test(
             return InvarianceTest(total / n**2, law.p_value(total))
     count = 999 if permutations is None else require_count("permutations", permutations)
     left, right = (centred_features(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK) for rows in sides)
-    return permutation_test(
-        lambda rows: (rows.T @ right).square().sum() / n**2, left, count, resolve_seed(seed)
-    )
+    return permutation_test(lambda rows: (rows.T @ right).square().sum() / n**2, left, count, resolve_seed(seed))
 
 
-def _kernel_rows(
-    x: Any, y: Any, bandwidth: Any, kernel: str | tuple[str, str], min_rows: int
-) -> list[KernelRows]:
+def _kernel_rows(x: Any, y: Any, bandwidth: Any, kernel: str | tuple[str, str], min_rows: int) -> list[KernelRows]:
     kernels = (kernel, kernel) if isinstance(kernel, str) else kernel
     for name in kernels:
         require_choice("kernel", name, KERNELS)

@@ -91,9 +91,7 @@ class HSICPenalty(FeaturePenalty):
         rows = KernelRows.of(instruments, kernel=self.kernel, bandwidth=self.bandwidth[1], widen=widen)
         features = centred_features(rows, tolerance=1e-4 if self.whiten else 1e-7, max_rank=self.max_rank)
         if controls is not None:
-            require_free_instruments(
-                instruments, orthonormal_basis(instruments.design(), control_basis).shape[1]
-            )
+            require_free_instruments(instruments, orthonormal_basis(instruments.design(), control_basis).shape[1])
             features = project_out(features, control_basis)
         if self.whiten:
             covariance = features.T @ features / len(features)
@@ -128,11 +126,7 @@ class _BoundHSIC(BoundFeatures):
         self.scale = scale
 
     def standardise(self, residual: Tensor) -> Tensor:
-        return (
-            robust_standardise(residual)
-            if self.scale is None
-            else (residual - residual.median()) / self.scale
-        )
+        return robust_standardise(residual) if self.scale is None else (residual - residual.median()) / self.scale
 
     def residual_features(self, standard: Tensor) -> Tensor:
         return bumps(standard / self.bandwidth, self.nodes).T @ self.mixing

@@ -38,9 +38,7 @@ class KernelRows:
     """(n, q): the discrete columns, as category numbers."""
 
     @classmethod
-    def of(
-        cls, table: Table, *, kernel: str = "auto", bandwidth: Any = None, widen: float = 1.0
-    ) -> KernelRows:
+    def of(cls, table: Table, *, kernel: str = "auto", bandwidth: Any = None, widen: float = 1.0) -> KernelRows:
         """Labels are discrete; so, under ``"auto"`` and the median rule, are columns with two values."""
         values = table.values
         discrete = [
@@ -81,9 +79,7 @@ class KernelRows:
             exponent.addcmul_(difference, difference, value=-0.5)
         q = self.codes.shape[1]
         for own, theirs in zip(self.codes.T, other.codes.T, strict=True):
-            exponent.add_(
-                own[:, None] != theirs, alpha=2 * math.log1p(-1 / q) if q > 1 else SMALLEST_EXPONENT
-            )
+            exponent.add_(own[:, None] != theirs, alpha=2 * math.log1p(-1 / q) if q > 1 else SMALLEST_EXPONENT)
         return exponent.clamp_(min=SMALLEST_EXPONENT).exp_()
 
     def representatives(self, count: int, extremes: bool = True) -> Tensor:
@@ -96,9 +92,7 @@ class KernelRows:
         if len(order) <= count:
             return order
         spaced = _evenly_spaced(len(order), count, order.device)
-        outermost = torch.arange(
-            len(order) - (count // 16 if extremes else 0), len(order), device=order.device
-        )
+        outermost = torch.arange(len(order) - (count // 16 if extremes else 0), len(order), device=order.device)
         firsts = [self._first_of_each(column[order], count) for column in self.codes.T]
         return order[torch.cat([spaced, outermost, *firsts]).unique()]
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from pyro_invariance.inputs.table import Table
 from pyro_invariance.penalties.features import (
-    TINY_VARIANCE,
     BoundFeatures,
     FeaturePenalty,
     centred,
     linear_instruments,
+    z_scores,
 )
 from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.projection import orthonormal_basis
@@ -51,22 +51,17 @@ class MomentPenalty(FeaturePenalty):
 
 
 class _BoundMoments(BoundFeatures):
-    def __init__(
-        self, penalty: MomentPenalty, instruments: Table, controls: Table | None, scale: float | None
-    ) -> None:
+    def __init__(self, penalty: MomentPenalty, instruments: Table, controls: Table | None, scale: float | None) -> None:
         control_basis = None if controls is None else orthonormal_basis(controls.design())
         basis = linear_instruments(instruments, control_basis)
         super().__init__(basis * len(basis) ** 0.5, control_basis, penalty.unbiased)
         self.n_moments = basis.shape[1]
-        self.residual_df = (
-            self.n - self.n_moments - 1 - (0 if control_basis is None else control_basis.shape[1])
-        )
+        self.residual_df = self.n - self.n_moments - 1 - (0 if control_basis is None else control_basis.shape[1])
         self.robust = penalty.robust
         self.scale = scale
 
     def standardise(self, residual: Tensor) -> Tensor:
-        deviations = centred(residual)
-        return deviations / (self.scale or (deviations.square().mean() + TINY_VARIANCE).sqrt())
+        return z_scores(residual) if self.scale is None else centred(residual) / self.scale
 
     def residual_features(self, standard: Tensor) -> Tensor:
         return standard[:, None]
@@ -75,12 +70,11 @@ class _BoundMoments(BoundFeatures):
         return standard @ features
 
     def test_vector(self, residual: Tensor) -> InvarianceTest:
-        deviations = centred(self.adjusted(residual))
-        moments = deviations @ self.features
+        scores = z_scores(self.adjusted(residual))
+        moments = scores @ self.features
         if self.robust:
-            products = self.features * deviations[:, None]
+            products = self.features * scores[:, None]
             statistic = float(moments @ torch.linalg.pinv(products.T @ products, hermitian=True) @ moments)
         else:
-            share = moments @ moments / (self.n * (deviations @ deviations) + TINY_VARIANCE)
-            statistic = self.residual_df * float(share)
+            statistic = self.residual_df * float(moments @ moments) / self.n**2
         return InvarianceTest(statistic, float(chdtrc(self.n_moments, statistic)))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_invariance.penalties.features import TINY_VARIANCE
+from pyro_invariance.penalties.features import z_scores
 from pyro_invariance.penalties.kernels import SMALLEST_EXPONENT, chunk_rows
 
 WHITENED_BANDWIDTH = 1.5
@@ -26,8 +26,7 @@ def robust_standardise(residual: Tensor) -> Tensor:
     into a point, and unlike a median it leaves the penalty smooth.
     """
     n = len(residual)
-    deviations = residual - residual.mean()
-    standard = deviations * (deviations @ deviations / n + TINY_VARIANCE).rsqrt()
+    standard = z_scores(residual)
     clipped = 0
     while True:
         outside = standard.detach().abs() > _CLIP
@@ -98,7 +97,7 @@ class BumpProduct(torch.autograd.Function):
         return product
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         points, nodes, features = ctx.saved_tensors
         gradients = []
         for some_points, some_features in _chunks(points, nodes, features):

@@ -22,9 +22,7 @@ class Summary(str):
         return self.html
 
 
-def summarise(
-    title: str, facts: Mapping[str, Any], tables: Sequence[Rows] = (), notes: Sequence[str] = ()
-) -> Summary:
+def summarise(title: str, facts: Mapping[str, Any], tables: Sequence[Rows] = (), notes: Sequence[str] = ()) -> Summary:
     """Facts as name and value, then tables whose first row is the header, then notes in words."""
     blocks = [[[_cell(value) for value in row] for row in rows] for rows in (list(facts.items()), *tables)]
     text = [

@@ -53,6 +53,8 @@ def invariance_factor(
                 f"invariance_factor({name!r}) is inside the plate {plate.name!r}, where it would count once "
                 "per row. Call it after the plate has closed."
             )
+    if plates and residual.ndim == 2 and residual.shape[1] > 1:
+        residual = residual[:, None]  # as many particles as rows are no broadcasting mistake
     value = bound(residual) if rows is None else bound.for_minibatches()(residual, rows=rows)
     if value.ndim:
         # One value per particle, in that plate's dimension.
@@ -63,4 +65,5 @@ def invariance_factor(
                 "Pass one residual per row, with the rows last."
             )
         value = value.reshape(-1, *[1] * (depth - 1))
-    pyro.factor(name, -bound.n * weight / 2 * value, has_rsample=True)
+    with value.device:  # Pyro validates the factor's empty value on the default device
+        pyro.factor(name, -bound.n * weight / 2 * value, has_rsample=True)

@@ -36,9 +36,7 @@ class Equations:
         sites = self.program.sites
         return {name: sites[name].from_model(site["value"], _ROWS) for name, site in probe.messages.items()}
 
-    def _outputs(
-        self, inputs: Mapping[str, Tensor], seen: Callable[[Any], None] | None = None
-    ) -> dict[str, Tensor]:
+    def _outputs(self, inputs: Mapping[str, Tensor], seen: Callable[[Any], None] | None = None) -> dict[str, Tensor]:
         """What each equation makes of the inputs: its value, or the density of the recorded one."""
         outputs = {}
 
@@ -83,9 +81,7 @@ class Equations:
         """Refuse a one-row model that, run on many rows at once, sums or indexes across them."""
         sites, kept = self.program.sites, _ROWS - 1
         others_changed = {
-            name: value
-            if sites[name].row_axis is None
-            else torch.cat([value[1:kept], value[1:2], value[kept:]])
+            name: value if sites[name].row_axis is None else torch.cat([value[1:kept], value[1:2], value[kept:]])
             for name, value in self.recorded.items()
         }
         before, after = self._outputs(self.recorded), self._outputs(others_changed)
@@ -93,9 +89,7 @@ class Equations:
             if site.row_axis is None:
                 same = _same(before[name], after[name])
             else:
-                same = _same(
-                    before[name].select(site.row_axis, kept), after[name].select(site.row_axis, kept)
-                )
+                same = _same(before[name].select(site.row_axis, kept), after[name].select(site.row_axis, kept))
             if not same:
                 raise ValueError(
                     f"Site {name!r} depends on other rows once the model runs for many rows at once. Reduce "

@@ -103,7 +103,8 @@ class OwnParameters(Messenger):
 
     def _pyro_param(self, msg: Any) -> None:
         name, store = msg["name"], pyro.get_param_store()
-        if name in store:
+        # A module with local parameters sends messages that bypass the store.
+        if name in store or msg["fn"] != store.get_param:
             return
         initial = msg["args"][1] if len(msg["args"]) > 1 else None
         if initial is None and name in self.callers["params"]:

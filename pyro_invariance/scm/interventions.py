@@ -118,9 +118,7 @@ class Simulation(SiteHandler):
             ) from error
         cast = value.to(natural.dtype, copy=True, memory_format=torch.contiguous_format)
         if not natural.is_floating_point() and not (cast == value).all():
-            raise ValueError(
-                f"do({site.name!r}) gives values that a site of type {natural.dtype} cannot hold."
-            )
+            raise ValueError(f"do({site.name!r}) gives values that a site of type {natural.dtype} cannot hold.")
         return cast
 
 

@@ -114,9 +114,7 @@ class SCM:
         n = require_count("n", n)
         values = Simulation(self.program, self.interventions, n, resolve_seed(seed)).run()
         return {
-            name: value.expand(n, *value.shape).clone()
-            if self.program.sites[name].row_axis is None
-            else value
+            name: value.expand(n, *value.shape).clone() if self.program.sites[name].row_axis is None else value
             for name, value in values.items()
             if include_hidden or name not in self.hidden
         }

@@ -15,7 +15,7 @@ from torch import nn
 from pyro_invariance.inputs.seeding import seeded
 from pyro_invariance.inputs.settings import Device, require_known
 from pyro_invariance.scm.handlers import OwnParameters, Probe
-from pyro_invariance.scm.pyro_internals import empty_handler_stack, module_context
+from pyro_invariance.scm.pyro_internals import empty_handler_stack, module_context, without_handlers
 from pyro_invariance.scm.sites import Site
 
 # Unusual lengths, so that no dimension of the model is mistaken for the rows.
@@ -110,7 +110,7 @@ def _resolve_device(device: Device) -> torch.device:
 
 def _takes_row_count(model: Callable[..., Any]) -> bool:
     """Whether the first argument is required, or by its name a number of rows."""
-    inner = inspect.unwrap(model)
+    inner = without_handlers(model)
     parameters = inspect.signature(inner.forward if isinstance(inner, nn.Module) else inner).parameters
     first = next(iter(parameters.values()), None)
     if first is None or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):

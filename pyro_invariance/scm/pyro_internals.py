@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -10,21 +9,19 @@ from typing import Any
 from pyro.nn import PyroModule
 from pyro.ops.provenance import ProvenanceTensor
 from pyro.poutine.do_messenger import DoMessenger
+from pyro.poutine.messenger import _bound_partial
 from pyro.poutine.runtime import _DIM_ALLOCATOR, _PYRO_STACK
 from pyro.poutine.util import site_is_factor, site_is_subsample
 
-PARTICLE_PLATES = ("num_particles_vectorized", "_num_predictive_samples")
+from pyro_invariance.inputs.seeding import GLOBAL_STATE
 
-_LOCK = threading.RLock()
+PARTICLE_PLATES = ("num_particles_vectorized", "_num_predictive_samples")
 
 
 @contextmanager
 def empty_handler_stack() -> Iterator[None]:
-    """Hide the caller's handlers and plates; ``poutine.block`` would leave the plates' dimensions taken.
-
-    The stack is shared by all threads, so they take turns.
-    """
-    with _LOCK:
+    """Hide the caller's handlers and plates; ``poutine.block`` would leave the plates' dimensions taken."""
+    with GLOBAL_STATE:
         handlers, dimensions = _PYRO_STACK[:], _DIM_ALLOCATOR._stack
         _PYRO_STACK.clear()
         _DIM_ALLOCATOR._stack = []
@@ -33,6 +30,13 @@ def empty_handler_stack() -> Iterator[None]:
         finally:
             _PYRO_STACK[:] = handlers
             _DIM_ALLOCATOR._stack = dimensions
+
+
+def without_handlers(model: Callable[..., Any]) -> Callable[..., Any]:
+    """The callable inside any poutines. Pyro's own ``unwrap`` would also take apart a user's partial."""
+    while isinstance(model, _bound_partial):
+        model = model.func.args[1]  # type: ignore[attr-defined]
+    return model
 
 
 def is_variable(site: Any) -> bool:
@@ -56,7 +60,7 @@ def intervening_do(site: Any) -> DoMessenger | None:
 
 def module_context(model: Callable[..., Any]) -> AbstractContextManager[Any]:
     """A method of a PyroModule traces its PyroSamples only inside the module's context."""
-    owner = getattr(model, "__self__", None)
+    owner = getattr(without_handlers(model), "__self__", None)
     return owner._pyro_context if isinstance(owner, PyroModule) else nullcontext()
 
 

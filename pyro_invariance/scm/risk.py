@@ -49,9 +49,7 @@ def predict_rows(predict: Any, predictors: dict[str, Tensor], controls: dict[str
         prediction = predict(*arguments)
     else:
         prediction = predict(torch.cat(arguments, 1))
-    return torch.as_tensor(
-        prediction if isinstance(prediction, Tensor) else np.array(prediction), device=device
-    )
+    return torch.as_tensor(prediction if isinstance(prediction, Tensor) else np.array(prediction), device=device)
 
 
 def _matrix(sites: dict[str, Tensor], fitted_names: Sequence[str]) -> Tensor:
@@ -83,9 +81,7 @@ def mean_loss(
         losses = loss(prediction, response.double() if response.is_floating_point() else response)
         losses = torch.as_tensor(losses, dtype=torch.float64, device=response.device)
     if losses.isnan().any():
-        raise ValueError(
-            "The loss is NaN on some rows. Check that predict is defined under this intervention."
-        )
+        raise ValueError("The loss is NaN on some rows. Check that predict is defined under this intervention.")
     if losses.ndim == 0:
         return float(losses), math.nan
     by_row = losses.reshape(n, -1).mean(1)

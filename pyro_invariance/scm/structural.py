@@ -46,9 +46,7 @@ class StructuralFunction(nn.Module):
         self.recomputed: set[str] = set()
         for name in earlier:
             implied = set(graph[name]) <= known | self.recomputed and not set(graph[name]) & set(scm.hidden)
-            if sites[name].deterministic and (
-                name not in known or (implied and self._is_learnt(name, earlier))
-            ):
+            if sites[name].deterministic and (name not in known or (implied and self._is_learnt(name, earlier))):
                 self.recomputed.add(name)
         self.rest = {name: self._resting_value(name) for name in earlier if name not in self.recomputed}
         self.trained = _leaves(self._mean(self._recorded_rows(), len(self.recorded[response])))
@@ -117,9 +115,7 @@ class StructuralFunction(nn.Module):
                 raise StopRun
             if site.name in self.recomputed:
                 return None
-            value = (
-                values[site.name] if site.name in values else self.rest[site.name].expand(site.user_shape(n))
-            )
+            value = values[site.name] if site.name in values else self.rest[site.name].expand(site.user_shape(n))
             return site.to_model(value)
 
         with pyro.validation_enabled(False):
@@ -153,11 +149,14 @@ class StructuralFunction(nn.Module):
         """The sites that move the mean. The graph would add those that only move the spread."""
         rows, n = self._recorded_rows(), len(self.recorded[self.response])
         baseline = self._mean(rows, n).nan_to_num()
-        return [
-            name
-            for name in rows
-            if not torch.equal(self._mean({**rows, name: self._varied(name)}, n).nan_to_num(), baseline)
-        ]
+
+        def moves(name: str) -> bool:
+            # A network fed large raw values is saturated, and only reacts to small ones.
+            trials = self._varied(name), torch.zeros_like(rows[name])
+            means = (self._mean({**rows, name: value}, n).nan_to_num() for value in trials)
+            return any(not torch.equal(mean, baseline) for mean in means)
+
+        return list(filter(moves, rows))
 
     def _require_confounders(self, scm: SCM, hidden: Sequence[str], known: Collection[str]) -> None:
         for name in hidden:
@@ -181,9 +180,7 @@ class StructuralFunction(nn.Module):
         rows, n = self._recorded_rows(), len(self.recorded[self.response])
         other_hidden = {name: self._varied(name) for name in hidden}
         other_observed = {
-            name: self._varied(name).flip(0)
-            for name in rows
-            if name not in hidden and rows[name].shape[:1] == (n,)
+            name: self._varied(name).flip(0) for name in rows if name not in hidden and rows[name].shape[:1] == (n,)
         }
         changes = [{}, other_hidden, other_observed, other_hidden | other_observed]
         means = torch.stack([self._mean(rows | change, n) for change in changes]).nan_to_num()
@@ -217,11 +214,7 @@ class StructuralFunction(nn.Module):
 
     @contextmanager
     def _holding(self, values: Sequence[Tensor] | None) -> Iterator[None]:
-        swapped = (
-            []
-            if values is None
-            else list(zip(self.trained, values, [p.data for p in self.trained], strict=True))
-        )
+        swapped = [] if values is None else list(zip(self.trained, values, [p.data for p in self.trained], strict=True))
         for parameter, value, _ in swapped:
             parameter.data = value
         try:

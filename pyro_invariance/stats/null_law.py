@@ -95,18 +95,14 @@ def cross_product_and_law(chunks: Iterable[tuple[Tensor, Tensor]]) -> tuple[floa
     right_gram: Any = 0
     cross: Any = 0
     for features in chunks:
-        left, right = (
-            torch.cat([torch.ones_like(f.T[:1]), f.T.square().sum(0, True), f.T]) for f in features
-        )
+        left, right = (torch.cat([torch.ones_like(f.T[:1]), f.T.square().sum(0, True), f.T]) for f in features)
         left_gram, right_gram, cross = (
             left_gram + left @ left.T,
             right_gram + right @ right.T,
             cross + left @ right.T,
         )
     statistic = (cross[2:, 2:] - cross[2:, 0].outer(cross[0, 2:]) / cross[0, 0]).square().sum()
-    law = NullLaw.under_permutation(
-        FeatureMoments.from_raw_sums(left_gram), FeatureMoments.from_raw_sums(right_gram)
-    )
+    law = NullLaw.under_permutation(FeatureMoments.from_raw_sums(left_gram), FeatureMoments.from_raw_sums(right_gram))
     return float(statistic), law
 
 
@@ -119,9 +115,7 @@ def studentised_product_and_law(left: Tensor, right: Tensor, leverage: Tensor) -
     n, width = len(left), left.shape[1] * right.shape[1]
     step = max(1, 2**20 // width)
     # The regression shrinks each row by its leverage, as in the HC2 covariance.
-    chunks = list(
-        zip((left * (1 - leverage).clamp(min=1e-6).rsqrt()).split(step), right.split(step), strict=True)
-    )
+    chunks = list(zip((left * (1 - leverage).clamp(min=1e-6).rsqrt()).split(step), right.split(step), strict=True))
 
     def products() -> Iterable[Tensor]:
         return ((some[:, :, None] * other[:, None, :]).flatten(1) for some, other in chunks)
@@ -149,14 +143,10 @@ def _skewness(sum_of_squares: float, sum_of_cubes: float) -> float:
     return 8 * sum_of_cubes / (2 * sum_of_squares) ** 1.5 if sum_of_squares > 0 else 0.0
 
 
-def permutation_test(
-    statistic: Callable[[Tensor], Tensor], rows: Tensor, count: int, seed: int = 0
-) -> InvarianceTest:
+def permutation_test(statistic: Callable[[Tensor], Tensor], rows: Tensor, count: int, seed: int = 0) -> InvarianceTest:
     """Rank ``statistic(rows)`` among its values on shuffled rows."""
     observed = statistic(rows)
-    shuffled = torch.stack(
-        [statistic(rows[order]) for order in permutations(len(rows), count, seed, rows.device)]
-    )
+    shuffled = torch.stack([statistic(rows[order]) for order in permutations(len(rows), count, seed, rows.device)])
     # Pairings that tie with the observed one count against rejection, however they were rounded.
     reached = int((shuffled >= observed - 1e-9 * observed.abs()).sum())
     return InvarianceTest(float(observed), (1 + reached) / (1 + count))

@@ -29,9 +29,7 @@ def project_out(columns: Tensor, basis: Tensor | None) -> Tensor:
 def orthonormal_basis(columns: Tensor, given: Tensor | None = None) -> Tensor:
     """A basis of what the columns add to the intercept and to the orthonormal columns ``given``."""
     # Scaling comes first, or the rounding noise of a redundant column would pass for a new direction.
-    left, singular_values, _ = torch.linalg.svd(
-        project_out(unit_columns(columns), given), full_matrices=False
-    )
+    left, singular_values, _ = torch.linalg.svd(project_out(unit_columns(columns), given), full_matrices=False)
     return left[:, singular_values > RANK_TOLERANCE]
 
 

@@ -37,9 +37,7 @@ def least_accepted_weight(
         return 0.0 if alpha <= p <= ceiling else _deviate(p) - _deviate((alpha + ceiling) / 2)
 
     if len(known) == 2:
-        brentq(
-            distance, *known, xtol=math.ulp(0.0), rtol=max(tolerance / 100, 1e-15), maxiter=steps, disp=False
-        )
+        brentq(distance, *known, xtol=math.ulp(0.0), rtol=max(tolerance / 100, 1e-15), maxiter=steps, disp=False)
     return min(weights)
 
 

@@ -100,9 +100,7 @@ class Fit:
             prediction = self.model(read_design(X, controls, self.schemas))
         if not prediction.isfinite().all():
             row = int((~prediction.isfinite()).nonzero()[0])
-            raise ValueError(
-                f"The model returns NaN or infinity for row {row} of X; it is not defined there."
-            )
+            raise ValueError(f"The model returns NaN or infinity for row {row} of X; it is not defined there.")
         return answer_like(prediction, X, controls)
 
     @property
@@ -119,8 +117,7 @@ class Fit:
             "penalty": f"{self.penalty_name}, weight {self.weight:.4g}",
             "p-value": f"{self.p_value:.3g} (level {self.alpha:g})",
             "loss": f"{self.loss:.4g} (ordinary fit {self.path[0].loss:.4g})",
-            "rows": f"{self.n_rows}"
-            + (f" ({self.n_dropped} dropped as incomplete)" if self.n_dropped else ""),
+            "rows": f"{self.n_rows}" + (f" ({self.n_dropped} dropped as incomplete)" if self.n_dropped else ""),
         }
         if self.holdout_p_value is not None:
             facts["held-out p-value"] = f"{self.holdout_p_value:.3g}"
@@ -132,4 +129,4 @@ class Fit:
         return plot_trade_off(losses, p_values, (self.loss, self.p_value), self.alpha, ax)
 
     def __repr__(self) -> str:
-        return f"Fit(status={self.status!r}, p_value={self.p_value:.3g}, weight={self.weight:.4g}, loss={self.loss:.4g})"
+        return f"Fit(status={self.status!r}, p_value={self.p_value:.3g}, weight={self.weight:.4g})"

@@ -86,9 +86,7 @@ def _line_search(evaluate: Evaluate, start: Iterate, direction: Tensor) -> Itera
         point = torch.add(start.point, direction, alpha=length)
         trial = Iterate(point, *evaluate(point))
         new_slope = float(trial.gradient @ direction)
-        if math.isfinite(new_slope) and trial.value < min(
-            start.value + 1e-4 * length * slope, (best or start).value
-        ):
+        if math.isfinite(new_slope) and trial.value < min(start.value + 1e-4 * length * slope, (best or start).value):
             best = trial
             if too_far or new_slope >= 0.9 * slope:
                 break

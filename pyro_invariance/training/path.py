@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pyro_invariance.inputs.seeding import permutations
 from pyro_invariance.training.problem import Objective, Problem
 from pyro_invariance.training.solvers import Report, Solver
 
 # Pairs of a growth in the loss and the p-value above which the change that caused it counts as unrelated.
 _INFLATION_LIMITS = ((1.25, 0.2), (1.5, 0.005))
+_STILL_DEPENDENT = 1e-7
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +34,7 @@ class Candidate:
 class Path:
     """Makes and keeps the candidates. ``reference`` is about the least loss that the function can reach."""
 
-    def __init__(
-        self, problem: Problem, solver: Solver, report: Report, decay: float, reference: float
-    ) -> None:
+    def __init__(self, problem: Problem, solver: Solver, report: Report, decay: float, reference: float) -> None:
         self.problem, self.solver, self.report = problem, solver, report
         self.decay, self.reference = decay, reference
         self.candidates: list[Candidate] = []
@@ -53,9 +53,7 @@ class Path:
         """The ordinary fit, which also sets the scale of the weights."""
         ordinary = self.fit(0.0, parameters)
         with torch.no_grad():
-            self.weight_per_strength = 1 / (
-                len(self.problem) * self.problem.bound.unit(self.residual(ordinary))
-            )
+            self.weight_per_strength = 1 / (len(self.problem) * self.problem.bound.unit(self.residual(ordinary)))
         return ordinary
 
     def fit(self, strength: float, start: Tensor) -> Candidate:
@@ -88,13 +86,17 @@ class Path:
     def is_inflated(self, candidate: Candidate) -> bool:
         """Whether the candidate gave up accuracy only for variation that is unrelated to the instruments.
 
-        Such noise drowns a dependence without removing it. A real correction has to cancel what the
-        instruments explain, so it depends on them itself.
+        Such noise drowns a dependence without removing it. A real correction shows in one of two ways: it
+        depends on the instruments itself, or it stops working once its rows are shuffled.
         """
+        test = self.problem.bound.test_vector
         for growth, level in _INFLATION_LIMITS:
             if tighter := [other for other in self.candidates if other.loss * growth <= candidate.loss]:
-                change = self.residual(candidate) - self.residual(max(tighter, key=lambda other: other.loss))
+                base = self.residual(max(tighter, key=lambda other: other.loss))
+                change = self.residual(candidate) - base
+                orders = permutations(len(base), 3, 0, base.device)
                 with torch.no_grad():
-                    if self.problem.bound.test_vector(change).p_value > level:
+                    shuffled = (test(base + change[order]).p_value for order in orders)
+                    if test(change).p_value > level and max(shuffled) > _STILL_DEPENDENT:
                         return True
         return False

@@ -81,9 +81,7 @@ class Problem:
         )
 
     def residual_and_intercept(self, rows: Tensor | None = None) -> tuple[Tensor, Tensor | float]:
-        inputs, response = (
-            (self.inputs, self.response) if rows is None else (self.inputs[rows], self.response[rows])
-        )
+        inputs, response = (self.inputs, self.response) if rows is None else (self.inputs[rows], self.response[rows])
         residual = response - self.function(inputs)
         if not self.free_intercept:
             return residual, 0.0
@@ -131,9 +129,7 @@ class Problem:
         residual = self.residual() / self.spread
         # A random combination of the rows has the Jacobian's column norms as its expected size.
         noise = torch.randn(8, len(self), dtype=residual.dtype, device="cpu").to(residual.device)
-        gradients = torch.stack(
-            [self.parameters.gradient(residual @ row, retain_graph=True) for row in noise]
-        )
+        gradients = torch.stack([self.parameters.gradient(residual @ row, retain_graph=True) for row in noise])
         sensitivity = (gradients.square().mean(0) / len(self)).sqrt()
         sizes = sensitivity.reciprocal().where(sensitivity > 0, 1.0)
         # Beside a free intercept, a bias does nothing, and its sensitivity is only rounding error.
@@ -160,9 +156,7 @@ class Objective:
         return value + self.weight * bound.value(residual, rows)
 
     def value(self, rows: Tensor | None = None) -> Tensor:
-        squares = (
-            sum(tensor.square().sum() for tensor in self.problem.parameters.tensors) if self.ridge else 0.0
-        )
+        squares = sum(tensor.square().sum() for tensor in self.problem.parameters.tensors) if self.ridge else 0.0
         return self.without_ridge(rows) + self.ridge * squares
 
     def value_and_gradient(self, point: Tensor) -> tuple[float, Tensor]:

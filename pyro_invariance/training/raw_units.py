@@ -29,9 +29,7 @@ def standardised_layers(problem: Problem, modules: Sequence[nn.Module]) -> Itera
     calls: list[tuple[nn.Linear, Tensor, Tensor]] = []
     with ExitStack() as hooks:
         for layer in layers:
-            hooks.enter_context(
-                layer.register_forward_hook(lambda m, given, out: calls.append((m, given[0], out)))
-            )
+            hooks.enter_context(layer.register_forward_hook(lambda m, given, out: calls.append((m, given[0], out))))
         prediction = problem.function(problem.inputs)
     # A layer that is called twice has no one scale.
     calls = [call for call in calls if sum(call[0] is other[0] for other in calls) == 1]
@@ -42,9 +40,7 @@ def standardised_layers(problem: Problem, modules: Sequence[nn.Module]) -> Itera
             columns = given.reshape(-1, layer.in_features)
             inputs[layer] = columns.mean(0), columns.std(0).masked_fill(constant_columns(columns), 1.0)
         if layer.out_features == 1:
-            (effect,) = torch.autograd.grad(
-                prediction.sum(), output, retain_graph=True, materialize_grads=True
-            )
+            (effect,) = torch.autograd.grad(prediction.sum(), output, retain_graph=True, materialize_grads=True)
             if (effect == effect.flatten()[0]).all() and (gain := float(effect.flatten()[0])):
                 outputs[layer] = (
                     (mean - float((prediction - gain * output.flatten()).detach().mean())) / gain,
@@ -57,9 +53,7 @@ def standardised_layers(problem: Problem, modules: Sequence[nn.Module]) -> Itera
                 layer.register_forward_pre_hook(lambda m, given: (given[0] - inputs[m][0]) / inputs[m][1])
             )
         for layer in outputs:
-            hooks.enter_context(
-                layer.register_forward_hook(lambda m, _, out: outputs[m][0] + outputs[m][1] * out)
-            )
+            hooks.enter_context(layer.register_forward_hook(lambda m, _, out: outputs[m][0] + outputs[m][1] * out))
         try:
             yield
         except BaseException:

@@ -20,9 +20,7 @@ class Head(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         output = self.network(inputs)
         if not isinstance(output, Tensor) or output.shape not in ((len(inputs),), (len(inputs), 1)):
-            got = (
-                f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-            )
+            got = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise ValueError(
                 f"The network returned {got} for {len(inputs)} rows. It must return one number per row, "
                 "of shape (n,) or (n, 1)."
@@ -52,9 +50,7 @@ class Regressor(nn.Module):
             pooled = design if row_shape is None else design.reshape(-1, 1)
             centre += pooled.mean(0)
             scale *= pooled.std(0).masked_fill(constant_columns(pooled), 1.0)
-        self.head = Head(
-            copy.deepcopy(network).to(design.device), float(response.std()) if standardize else 1.0
-        )
+        self.head = Head(copy.deepcopy(network).to(design.device), float(response.std()) if standardize else 1.0)
         self.row_shape = row_shape or (design.shape[1],)
         self.register_buffer("centre", centre)
         self.register_buffer("scale", scale)

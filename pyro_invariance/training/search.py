@@ -16,8 +16,6 @@ from pyro_invariance.training.problem import Objective, Problem
 from pyro_invariance.training.solvers import Solver
 
 _RESTARTS = 4
-# The held-out test also sees the error of estimation, so at the full level it would reject too often.
-_HOLDOUT_LEVEL = 0.1
 
 
 @dataclass(frozen=True)
@@ -109,9 +107,7 @@ class Search:
             start, _ = self.solver.minimise(rough, start, self._report)
             problem.parameters.write(start)
             with torch.no_grad():
-                path.reference = max(
-                    float(problem.mean_loss(problem.residual())), 1e-10 * problem.loss_of_constant
-                )
+                path.reference = max(float(problem.mean_loss(problem.residual())), 1e-10 * problem.loss_of_constant)
         return path.start(start)
 
     def _accepted(self) -> list[Candidate]:
@@ -136,9 +132,7 @@ class Search:
         path = self.path
 
         def p_value(strength: float) -> float:
-            return path.fit(
-                strength, min(self._accepted(), key=lambda other: other.strength).parameters
-            ).p_value
+            return path.fit(strength, min(self._accepted(), key=lambda other: other.strength).parameters).p_value
 
         above = min(self._accepted(), key=lambda other: other.strength)
         restarted = any(other.strength >= above.strength for other in path.candidates if other is not above)
@@ -155,9 +149,7 @@ class Search:
         )
 
     def _choose(self) -> Outcome:
-        preferred = sorted(
-            self._accepted(), key=lambda fit: -fit.strength if self.goal == "causal" else fit.loss
-        )
+        preferred = sorted(self._accepted(), key=lambda fit: -fit.strength if self.goal == "causal" else fit.loss)
         ordinary = self.path.candidates[0]
         if self.goal == "prediction" and ordinary in preferred:
             return Outcome(ordinary, "unconstrained")
@@ -175,9 +167,8 @@ class Search:
         return next((fit for fit in rejected if not self.path.is_inflated(fit)), self.path.candidates[0])
 
     def _check_on_holdout(self, holdout: Holdout, outcome: Outcome) -> Outcome:
-        level = _HOLDOUT_LEVEL * self.alpha
-        self.holdout_p_value = holdout.p_value(self._top, 8, enough=level)
-        if self.holdout_p_value is None or self.holdout_p_value >= level:
+        self.holdout_p_value, passed = holdout.check(self._top, 8, self.alpha)
+        if passed:
             return outcome
         reason = f"The network passes on the rows it trains on, but not on others (p = {self.holdout_p_value:.2g})."
         return Outcome(self._fallback(), "rejected", reason)

@@ -91,9 +91,7 @@ class Stepwise:
                 best, least, improved = parameters.read(), value, True
             report(best)
             milestone, stalled = (
-                (value, 0)
-                if value < milestone - negligible_gain(objective) / 10
-                else (milestone, stalled + 1)
+                (value, 0) if value < milestone - negligible_gain(objective) / 10 else (milestone, stalled + 1)
             )
             if stalled >= patience or value == math.inf:
                 rates = [group["lr"] for group in optimizer.param_groups]
@@ -124,9 +122,7 @@ def _backward(objective: Objective, rows: Tensor | None) -> Tensor:
     # Dividing by the stiffness lets one learning rate serve every weight.
     value = objective.value(rows) / objective.stiffness
     tensors = objective.problem.parameters.tensors
-    for tensor, gradient in zip(
-        tensors, torch.autograd.grad(value, tensors, materialize_grads=True), strict=True
-    ):
+    for tensor, gradient in zip(tensors, torch.autograd.grad(value, tensors, materialize_grads=True), strict=True):
         tensor.grad = gradient.contiguous()
     return value.detach()
 

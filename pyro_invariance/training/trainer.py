@@ -112,9 +112,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         if not isinstance(self.penalty, Penalty | None):
-            raise ValueError(
-                f"penalty must be an unbound Penalty, such as HSICPenalty(), but got {self.penalty!r}."
-            )
+            raise ValueError(f"penalty must be an unbound Penalty, such as HSICPenalty(), but got {self.penalty!r}.")
         require_choice("goal", self.goal, (None, "prediction", "causal"))
         require_choice("missing", self.missing, ("raise", "drop"))
         require_number("alpha", self.alpha, below=1)
@@ -187,14 +185,10 @@ class Trainer:
             Its ``predict`` takes the observed parents by name, or as columns in the model's order.
         """
         if not isinstance(scm, SCM):
-            raise ValueError(
-                f"scm must be an SCM, but got {scm!r}. Wrap the model: SCM(model, hidden=[...])."
-            )
+            raise ValueError(f"scm must be an SCM, but got {scm!r}. Wrap the model: SCM(model, hidden=[...]).")
         device = scm.program.device
         if self.device is not None and torch.empty(0, device=self.device).device != device:
-            raise ValueError(
-                f"The SCM runs on {device}, not on {self.device}. Build it with SCM(..., device=...)."
-            )
+            raise ValueError(f"The SCM runs on {device}, not on {self.device}. Build it with SCM(..., device=...).")
         instruments, controls, available = (
             as_names(instruments),
             as_names(controls),
@@ -205,12 +199,8 @@ class Trainer:
         with self._isolated():
             function = StructuralFunction(scm, response, available, controls)
             _require_roles(function, instruments, controls)
-            X, a, w = (
-                {name: data[name] for name in names} for names in (function.predictors, instruments, controls)
-            )
-            rows = Dataset.read(
-                X, {response: data[response]}, a, w or None, missing=self.missing, device=device
-            )
+            X, a, w = ({name: data[name] for name in names} for names in (function.predictors, instruments, controls))
+            rows = Dataset.read(X, {response: data[response]}, a, w or None, missing=self.missing, device=device)
             function.require_shapes(rows)
             problem = self._problem(function, function.trained, rows.design(), rows, free_intercept=False)
             rescale = self.standardize and problem.is_network
@@ -253,15 +243,9 @@ class Trainer:
         solver: Solver = FullBatch(self.epochs)
         if self.optimizer or self.lr or self.batch_size:
             solver = Stepwise(self.optimizer, self.lr, self.epochs, self.batch_size)
-        weight, decay = (
-            None if value == "auto" else float(value) for value in (self.weight, self.weight_decay)
-        )
-        with tqdm(
-            desc="Training", unit=" epochs", delay=PROGRESS_DELAY, leave=False, disable=not self.progress
-        ) as bar:
-            search = Search(
-                problem, solver, bar.update, goal=goal, alpha=self.alpha, weight=weight, decay=decay
-            )
+        weight, decay = (None if value == "auto" else float(value) for value in (self.weight, self.weight_decay))
+        with tqdm(desc="Training", unit=" epochs", delay=PROGRESS_DELAY, leave=False, disable=not self.progress) as bar:
+            search = Search(problem, solver, bar.update, goal=goal, alpha=self.alpha, weight=weight, decay=decay)
             return search, search.run()
 
 
@@ -277,9 +261,7 @@ def _try_network(model: Regressor, inputs: Tensor, data: Dataset) -> None:
         ) from error
     update_bn([inputs], model.head)
     if not model.head(inputs[:2]).requires_grad:
-        raise ValueError(
-            "The network's output does not depend on its trainable parameters. Do not detach it."
-        )
+        raise ValueError("The network's output does not depend on its trainable parameters. Do not detach it.")
 
 
 def _require_roles(function: StructuralFunction, instruments: list[str], controls: list[str]) -> None:
@@ -292,14 +274,10 @@ def _require_roles(function: StructuralFunction, instruments: list[str], control
     if idle := [name for name in controls if name not in function.controls]:
         raise ValueError(f"The control {idle[0]!r} is no parent of {response!r}. Add it to that site's mean.")
     if not function.predictors:
-        raise ValueError(
-            f"{response!r} has no observed parent in the data besides the controls: nothing to learn."
-        )
+        raise ValueError(f"{response!r} has no observed parent in the data besides the controls: nothing to learn.")
 
 
-def _conclude(
-    model: nn.Module, params: Mapping[str, Tensor], search: Search, outcome: Outcome, data: Dataset
-) -> Fit:
+def _conclude(model: nn.Module, params: Mapping[str, Tensor], search: Search, outcome: Outcome, data: Dataset) -> Fit:
     path, chosen, problem = search.path, outcome.chosen, search.problem
     notes = [outcome.reason] if outcome.reason else []
     unknowns = min(len(data.predictors.schema.design_names), len(problem.parameters))
@@ -315,9 +293,7 @@ def _conclude(
         model=model,
         status=outcome.status,
         p_value=chosen.p_value,
-        weight=path.user_weight(chosen.strength)
-        if outcome.status != "fixed"
-        else float(search.weight or 0.0),
+        weight=path.user_weight(chosen.strength) if outcome.status != "fixed" else float(search.weight or 0.0),
         loss=chosen.loss,
         penalty=chosen.penalty,
         path=tuple(sorted(points)),

@@ -24,9 +24,7 @@ def underidentified_nonlinear() -> None:
     pyro.sample("Y", Normal(x1 + 2 * torch.sin(x1) + x2 + 1.5 * h1 + h2, 0.5))
 
 
-def spread(
-    f: Callable[[Tensor], Tensor], mean_shift: float = 0.0, binary: bool = False
-) -> Callable[[], None]:
+def spread(f: Callable[[Tensor], Tensor], mean_shift: float = 0.0, binary: bool = False) -> Callable[[], None]:
     """A model in which A scales the noise of X and moves its mean by ``mean_shift * A``; ``Y = f(X) - 4 H + noise``.
 
     A is standard normal, or -2 with probability 1/3 and else 1. From Saengkyongam et al. (2022).
