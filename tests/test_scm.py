@@ -242,6 +242,7 @@ def test_replayed_rows_are_refused():
         (lambda a: nn.Linear(3, 1)(a), "squeeze"),
         (lambda a: a, "to_event"),
         (lambda a: a.sum(), "other rows"),
+        (lambda a: a.sum(-1) + torch.randn(()), "once for all rows"),
         (lambda a: a[0][0], "other rows"),
         (lambda a: 1.0 if a[..., 0] > 0 else 0.0, "torch.where"),
     ],
@@ -296,8 +297,8 @@ def test_graph_keeps_edges_that_tracing_or_values_alone_would_miss():
 
 
 def test_sampling_changes_and_reads_nothing_global():
-    def model():
-        noise = np.random.rand() + random.random()  # noqa: NPY002
+    def model(n):
+        noise = torch.tensor(np.random.rand(n) + random.random())  # noqa: NPY002
         pyro.sample("X", Normal(pyro.param("mean", lambda: torch.randn(())) + noise, 1.0))
 
     pyro.param("mean", torch.tensor(100.0))

@@ -95,7 +95,10 @@ class HSICPenalty(FeaturePenalty):
             features = project_out(features, control_basis)
         if self.whiten:
             covariance = features.T @ features / len(features)
-            features = features @ whitening(covariance, _RIDGE * float(torch.linalg.eigvalsh(covariance)[-1]))
+            mixing = whitening(covariance, _RIDGE * float(torch.linalg.eigvalsh(covariance)[-1]))
+            for chunk in features.split(chunk_rows(len(mixing), features.device)):  # in place: it may be huge
+                chunk[:, : mixing.shape[1]] = (mixing.T @ chunk.T).T
+            features = features[:, : mixing.shape[1]]
         if self.bandwidth[0] is not None:
             scale = require_number("bandwidth", self.bandwidth[0]) / lattice(self.whiten)[0]
         return _BoundHSIC(self, features, control_basis, scale)

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -140,10 +141,10 @@ def _median_bandwidths(centred: Tensor) -> Tensor:
     spaced = _evenly_spaced(len(centred), _BANDWIDTH_ROWS, centred.device)
     scales = []
     for column in centred.T:
-        order = _argsort(column)
-        quantiles = column[order[spaced]]
+        ordered = torch.from_numpy(np.sort(column.numpy())) if column.is_cpu else column.sort().values
+        quantiles = ordered[spaced]
         if quantiles[0] == quantiles[-1]:
-            quantiles = column[order].unique_consecutive()
+            quantiles = ordered.unique_consecutive()
             quantiles = quantiles[_evenly_spaced(len(quantiles), _BANDWIDTH_ROWS, centred.device)]
         scales.append(_median_distance(quantiles[:, None]))
     scale = torch.stack(scales)

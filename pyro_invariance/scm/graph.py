@@ -36,19 +36,25 @@ class Equations:
         sites = self.program.sites
         return {name: sites[name].from_model(site["value"], _ROWS) for name, site in probe.messages.items()}
 
-    def _outputs(self, inputs: Mapping[str, Tensor], seen: Callable[[Any], None] | None = None) -> dict[str, Tensor]:
-        """What each equation makes of the inputs: its value, or the density of the recorded one."""
+    def _outputs(
+        self,
+        inputs: Mapping[str, Tensor],
+        seen: Callable[[Any], None] | None = None,
+        seed: int = 0,
+        at: Mapping[str, Tensor] | None = None,
+    ) -> dict[str, Tensor]:
+        """What each equation makes of the inputs: its value, or its density at the recorded one (or `at`)."""
         outputs = {}
 
         def choose(msg: Any) -> Tensor:
             site = self.program.sites[msg["name"]]
             if seen:
                 seen(msg)
-            recorded = site.to_model(self.recorded[site.name])
+            recorded = site.to_model((at or self.recorded)[site.name])
             outputs[site.name] = msg["value"] if site.deterministic else msg["fn"].log_prob(recorded)
             return site.to_model(inputs[site.name])
 
-        with seeded(0), torch.no_grad(), pyro.validation_enabled(False):
+        with seeded(seed), torch.no_grad(), pyro.validation_enabled(False):
             self.program.run(_ROWS, Clamp(choose))
         return outputs
 
@@ -94,6 +100,20 @@ class Equations:
                 raise ValueError(
                     f"Site {name!r} depends on other rows once the model runs for many rows at once. Reduce "
                     "and index from the right: x.sum(-1) and x[..., 0], not x.sum() and x[0]."
+                )
+
+    def require_noise_per_row(self) -> None:
+        """Refuse a one-row model that draws a number behind Pyro's back, which all rows would share."""
+        alike = {
+            name: value if self.program.sites[name].row_axis is None else value[:1].expand_as(value)
+            for name, value in self.recorded.items()
+        }
+        found = [self._outputs(alike, seed=seed, at=alike) for seed in (0, 1)]
+        for name, site in self.program.sites.items():
+            first, second = found[0][name], found[1][name]
+            if not _same(first, second) and (site.row_axis is None or _same(first, first.roll(1, site.row_axis))):
+                raise ValueError(
+                    f"Site {name!r} uses a random number that is drawn once for all rows. Draw it with pyro.sample."
                 )
 
     def require_reachable(self, name: str) -> None:

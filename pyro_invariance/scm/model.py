@@ -76,6 +76,7 @@ class SCM:
             self.equations.require_reachable(name)
         if self.program.one_row:
             self.equations.require_separate_rows()
+            self.equations.require_noise_per_row()
 
     @property
     def model(self) -> Callable[..., Any]:

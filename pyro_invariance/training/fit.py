@@ -24,7 +24,7 @@ _MEANINGS = {
     "unconstrained": "The ordinary fit already passes the test. There may be no confounding, or the "
     "instruments may be too weak to show it.",
     "rejected": "No invariant model was found, so nothing is promised under interventions. The instruments may "
-    "act on the response directly, or the function class may be too small. The least dependent fit was kept.",
+    "act on the response directly, or the function class may be too small. The nearest fit was kept.",
     "fixed": "The weight was given, so the test did not steer the search.",
     "not_converged": "Training stopped before it converged, and the best model so far was kept. Allow more epochs.",
     "interrupted": "Training was interrupted, and the best model so far was kept.",

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pyro_invariance.inputs.seeding import permutations
 from pyro_invariance.training.problem import Objective, Problem
 from pyro_invariance.training.solvers import Report, Solver
 
 # Pairs of a growth in the loss and the p-value above which the change that caused it counts as unrelated.
 _INFLATION_LIMITS = ((1.25, 0.2), (1.5, 0.005))
-_STILL_DEPENDENT = 1e-7
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,17 +84,13 @@ class Path:
     def is_inflated(self, candidate: Candidate) -> bool:
         """Whether the candidate gave up accuracy only for variation that is unrelated to the instruments.
 
-        Such noise drowns a dependence without removing it. A real correction shows in one of two ways: it
-        depends on the instruments itself, or it stops working once its rows are shuffled.
+        Such noise drowns a dependence without removing it. A real correction has to cancel what the
+        instruments explain, so a large one depends on them itself.
         """
-        test = self.problem.bound.test_vector
         for growth, level in _INFLATION_LIMITS:
             if tighter := [other for other in self.candidates if other.loss * growth <= candidate.loss]:
-                base = self.residual(max(tighter, key=lambda other: other.loss))
-                change = self.residual(candidate) - base
-                orders = permutations(len(base), 3, 0, base.device)
+                change = self.residual(candidate) - self.residual(max(tighter, key=lambda other: other.loss))
                 with torch.no_grad():
-                    shuffled = (test(base + change[order]).p_value for order in orders)
-                    if test(change).p_value > level and max(shuffled) > _STILL_DEPENDENT:
+                    if self.problem.bound.test_vector(change).p_value > level:
                         return True
         return False

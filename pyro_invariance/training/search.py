@@ -16,6 +16,7 @@ from pyro_invariance.training.problem import Objective, Problem
 from pyro_invariance.training.solvers import Solver
 
 _RESTARTS = 4
+_FALLBACK_SAY = 30.0  # chi-square units that a doubled loss must buy
 
 
 @dataclass(frozen=True)
@@ -160,11 +161,17 @@ class Search:
         return Outcome(self._fallback(), "rejected", reason if preferred else "")
 
     def _fallback(self) -> Candidate:
-        """The least dependent fit that makes no false claim to be invariant."""
+        """The least dependent fit that makes no false claim to be invariant.
+
+        For prediction the loss keeps a say, since the last bit of invariance can cost all accuracy.
+        """
+        path = self.path
+        say = _FALLBACK_SAY / len(self.problem) if self.goal == "prediction" else 0.0
         rejected = sorted(
-            (fit for fit in self.path.candidates if fit.p_value < self.alpha), key=lambda fit: fit.penalty
+            (fit for fit in path.candidates if fit.p_value < self.alpha),
+            key=lambda fit: path.weight_per_strength * fit.penalty + say * fit.loss / path.reference,
         )
-        return next((fit for fit in rejected if not self.path.is_inflated(fit)), self.path.candidates[0])
+        return next((fit for fit in rejected if not path.is_inflated(fit)), path.candidates[0])
 
     def _check_on_holdout(self, holdout: Holdout, outcome: Outcome) -> Outcome:
         self.holdout_p_value, passed = holdout.check(self._top, 8, self.alpha)
