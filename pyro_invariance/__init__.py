@@ -1,16 +1,21 @@
 """Among all invariant models, choose the most predictive one."""
 
 from pyro_invariance import zoo
+from pyro_invariance.estimators.anchor import AnchorRegression
 from pyro_invariance.estimators.hsicx import HSICX
+from pyro_invariance.estimators.kclass import KClass
+from pyro_invariance.estimators.pulse import PULSE
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
 from pyro_invariance.penalties.hsic import hsic, hsic_test
 from pyro_invariance.penalties.independence import HSICPenalty
 from pyro_invariance.penalties.moment import MomentPenalty
 from pyro_invariance.report.figures import plot_risk
 from pyro_invariance.scm.factor import invariance_factor
+from pyro_invariance.scm.identify import Identification, identify
 from pyro_invariance.scm.interventions import Mechanism
 from pyro_invariance.scm.model import SCM
 from pyro_invariance.scm.risk import Risk
+from pyro_invariance.stats.linear.diagnosis import Diagnosis, diagnose
 from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.outcomes import NotConvergedWarning, NotIdentifiedWarning, NotInvariantWarning
 from pyro_invariance.training.fit import Fit
@@ -20,11 +25,16 @@ __version__ = "0.1.0"
 
 __all__ = [
     "HSICX",
+    "PULSE",
     "SCM",
+    "AnchorRegression",
     "BoundPenalty",
+    "Diagnosis",
     "Fit",
     "HSICPenalty",
+    "Identification",
     "InvarianceTest",
+    "KClass",
     "Mechanism",
     "MomentPenalty",
     "NotConvergedWarning",
@@ -33,8 +43,10 @@ __all__ = [
     "Penalty",
     "Risk",
     "Trainer",
+    "diagnose",
     "hsic",
     "hsic_test",
+    "identify",
     "invariance_factor",
     "plot_risk",
     "zoo",

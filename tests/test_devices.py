@@ -80,6 +80,26 @@ def learnt_mechanism(device):
     return x.new_tensor(scm.risk(fit, "Y", "X", interventions).values)
 
 
+def linear_family(device):
+    x, y, a = rows(device)
+    groups, weights = torch.arange(800, device=device) % 40, a.abs()
+    models = [
+        inv.KClass("liml").fit(x, y, torch.stack([a, 2 * a, a**2], 1), sample_weight=weights, clusters=groups),
+        inv.PULSE(covariance="robust").fit(x, y, a),
+        inv.AnchorRegression("cv").fit(x, y, a, environments=groups),
+    ]
+    return torch.cat([*(model.predict(x) for model in models), x.new_tensor(models[0].std_errors_)])
+
+
+def identification(device):
+    cyclic = inv.zoo.LinearSCM.random(2, 1, cyclic=True, seed=0)
+    reports = [
+        inv.identify(cyclic.scm(device), "Y", cyclic.predictors, "A1", n=5000),
+        inv.identify(inv.SCM(inv.zoo.spread(torch.neg), "H", device=device), "Y", "X", "A", n=5000),
+    ]
+    return torch.tensor([[float(r.rank), float(r.identified_by_independence)] for r in reports], device=device)
+
+
 # With the tolerance between devices: networks amplify rounding, and CUDA draws other random numbers.
 JOBS = {
     "hsic": (exact_hsic, 1e-6),
@@ -90,6 +110,8 @@ JOBS = {
     "mlp": (estimator("mlp"), 0.1),
     "network": (trained(), 0.1),
     "minibatches": (trained(weight=1, batch_size=100, epochs=3, loss=nn.HuberLoss()), 0.05),
+    "linear family": (linear_family, 1e-8),
+    "identify": (identification, 0),
     "scm": (learnt_mechanism, 0.05),
 }
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from pyro_invariance.estimators import phi as classes
+from pyro_invariance.estimators.base import Estimator
 from pyro_invariance.inputs.containers import read_table
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.seeding import resolve_seed, seeded
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class HSICX(BaseEstimator):
+class HSICX(Estimator):
     """Fit ``y = beta' phi(X) + residual`` such that the residual is independent of the instruments.
 
     This is :class:`Trainer` with :class:`HSICPenalty`. It assumes that hidden causes enter y additively,
@@ -95,16 +95,12 @@ class HSICX(BaseEstimator):
         seed = resolve_seed(self.random_state, "random_state")
         trainer = Trainer(HSICPenalty(), self.goal, self.alpha, self.weight, seed=seed, progress=self.progress)
         data = Dataset.read(X, y, instruments, controls, missing=self.missing, device=self.device).flattened()
-        for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
-            delattr(self, name)
+        self._forget()
         with seeded(seed):
             self.fit_ = self._train(trainer, data)
         self.status_, self.p_value_, self.weight_ = self.fit_.status, self.fit_.p_value, self.fit_.weight
-        self.path_, self.model_, self.n_dropped_ = self.fit_.path, self.fit_.model, self.fit_.n_dropped
-        self.n_features_in_ = len(data.predictors.schema.names)
-        self.control_names_in_ = np.array(self.fit_.control_names_in_, dtype=object)
-        if data.predictors.schema.named:
-            self.feature_names_in_ = np.array(self.fit_.feature_names_in_, dtype=object)
+        self.path_, self.model_ = self.fit_.path, self.fit_.model
+        self._remember_columns(data)
         return self
 
     def _train(self, trainer: Trainer, data: Dataset) -> Fit:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import re
+import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from decimal import Decimal
@@ -17,6 +18,7 @@ from torch import Tensor
 from pyro_invariance.inputs.table import Levels, Schema, Table, listed
 
 _NUMBER_AS_TEXT = re.compile(r"[-+\u2212(]?[$€£]?\s?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[%$€£)]?")
+_GROUPINGS = ("clusters", "environments")  # always labels, so "007" is no number
 _PREFIXES = {"instruments": "a", "controls": "w"}
 
 
@@ -28,7 +30,7 @@ def read_table(data: Any, argument: str, like: Schema | None = None) -> Table:
     if isinstance(wrapped, nw.LazyFrame):
         raise ValueError(f"{argument} is a lazy table. Collect it first.")
     if isinstance(wrapped, nw.DataFrame):
-        table = _read_columns({column.name: column for column in wrapped.iter_columns()}, argument, like)
+        table = _read_frame(wrapped, argument, like)
     elif isinstance(wrapped, nw.Series):
         named = isinstance(wrapped.name, str) and wrapped.name != ""
         table = _read_columns({wrapped.name if named else 0: wrapped}, argument, like)
@@ -77,6 +79,17 @@ def _wrap(data: Any) -> Any:
     if isinstance(data, Tensor | np.ndarray):
         return data
     return nw.from_native(data, allow_series=True, pass_through=True)
+
+
+def _read_frame(frame: nw.DataFrame[Any], argument: str, like: Schema | None) -> Table:
+    names = frame.columns
+    if names and all(isinstance(name, str) for name in names):
+        types = frame.schema.dtypes()
+        # Plain numbers come out in one piece, often without a copy; nullable ones would come out as objects.
+        if all(kind.is_float() or kind.is_integer() for kind in types) and (array := frame.to_numpy()).dtype != object:
+            schema = Schema(tuple(names), (None,) * len(names), named=True)
+            return replace(_read_array(array, argument), schema=schema, index=nw.maybe_get_index(frame))
+    return _read_columns({column.name: column for column in frame.iter_columns()}, argument, like)
 
 
 def _read_columns(columns: Mapping[Any, Any], argument: str, like: Schema | None) -> Table:
@@ -139,9 +152,20 @@ def _read_array(data: Any, argument: str, name: str | None = None) -> Table:
     if matrix.is_complex() if isinstance(matrix, Tensor) else matrix.dtype.kind not in "biuf":
         raise ValueError(f"{where} has the type {matrix.dtype}. Convert it to real numbers or labels.")
     if isinstance(matrix, np.ndarray):
-        matrix = torch.from_numpy(np.require(matrix, np.float64, ["C", "W", "E"]))
+        matrix = _share(matrix)
     row_shape = tuple(array.shape[1:]) if array.ndim > 2 else None
     return Table(argument, matrix.double(), Schema(tuple(names), (None,) * width, row_shape=row_shape))
+
+
+def _share(matrix: np.ndarray) -> Tensor:
+    """A tensor on the array's own memory if its layout allows: inputs can be huge, and are never written to."""
+    matrix = np.require(matrix, np.float64, ["ALIGNED", "ENSUREARRAY"])
+    if any(stride < 0 or stride % 8 for stride in matrix.strides):
+        matrix = matrix.copy()
+    if matrix.flags.writeable:
+        return torch.from_numpy(matrix)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return torch.from_numpy(matrix)
 
 
 def _as_array(data: Any, where: str) -> np.ndarray:
@@ -166,7 +190,7 @@ def _read_objects(cells: np.ndarray, argument: str, name: str, categorical: bool
     levels: Levels | None = None
     if categorical or not all(isinstance(label, numbers.Real | Decimal | np.bool_) for label in distinct):
         levels = tuple(sorted(distinct, key=_label_order))
-        if not categorical:
+        if not categorical and argument not in _GROUPINGS:
             _refuse_ambiguous_labels(levels, where)
     codes: dict[Any, Any] = {label: label if levels is None else i for i, label in enumerate(levels or distinct)}
     by_cell = {cell: float(codes.get(label, np.nan)) for cell, label in cleaned.items()}

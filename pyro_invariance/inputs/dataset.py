@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -69,8 +69,13 @@ def constant_columns(values: Tensor) -> Tensor:
     return high - low <= 1e-14 * torch.maximum(low.abs(), high.abs())
 
 
+def _is_constant(values: Tensor) -> bool:
+    # The first rows nearly always settle it.
+    return all(bool(constant_columns(rows).all()) for rows in (values[:64], values))
+
+
 def require_varying_instruments(instruments: Table) -> None:
-    if constant_columns(instruments.values).all():
+    if _is_constant(instruments.values):
         raise ValueError(
             f"instruments are constant (column {listed(instruments.schema.names)}), so every model would "
             "count as invariant. Pass at least one instrument that varies."
@@ -86,14 +91,18 @@ class Dataset:
     instruments: Table
     controls: Table | None
     dropped: int
+    extras: Mapping[str, Table] = field(default_factory=dict)
+    """Further arguments with one entry per row, such as weights."""
 
     @classmethod
-    def read(cls, X: Any, y: Any, instruments: Any, controls: Any, *, missing: str, device: Device) -> Dataset:
+    def read(
+        cls, X: Any, y: Any, instruments: Any, controls: Any, *, missing: str, device: Device, **extras: Any
+    ) -> Dataset:
         required = {"X": X, "y": y, "instruments": instruments}
         for name, data in required.items():
             if data is None:
                 raise ValueError(f"{name} is None. Pass one row per observation.")
-        tables, dropped = read_rows({**required, "controls": controls}, missing=missing, device=device)
+        tables, dropped = read_rows({**required, "controls": controls, **extras}, missing=missing, device=device)
         tables = {name: Table(name, table.values.detach(), table.schema) for name, table in tables.items()}
         response = tables["y"]
         if response.schema.levels != (None,):
@@ -101,10 +110,26 @@ class Dataset:
                 f"y must be one numeric column, but it has the columns {listed(response.schema.names)} "
                 "or holds labels. Pass a single response, coded as numbers."
             )
-        if constant_columns(response.values).all():
+        if _is_constant(response.values):
             raise ValueError("y is constant, so there is nothing to predict. Pass a response that varies.")
         require_varying_instruments(tables["instruments"])
-        return cls(tables["X"], response.values[:, 0], tables["instruments"], tables.get("controls"), dropped)
+        return cls(
+            tables["X"],
+            response.values[:, 0],
+            tables["instruments"],
+            tables.get("controls"),
+            dropped,
+            {name: tables[name] for name in extras if name in tables},
+        )
+
+    def weights(self) -> Tensor | None:
+        """The ``sample_weight`` of each row, scaled so that the positive ones average one."""
+        if (table := self.extras.get("sample_weight")) is None:
+            return None
+        weights = table.values[:, 0]
+        if table.schema.levels != (None,) or weights.min() < 0 or weights.max() == 0:
+            raise ValueError("sample_weight must be one column of numbers, none negative and some positive.")
+        return weights * (weights.count_nonzero() / weights.sum())
 
     def flattened(self) -> Dataset:
         """With each row of the predictors taken as a plain vector."""

@@ -67,6 +67,13 @@ class Table:
                 kept[column] = tuple(levels[int(code)] for code in present.tolist())
         return Table(self.argument, values, replace(self.schema, levels=tuple(kept)))
 
+    def groups(self) -> Tensor:
+        """For each row, the number of its combination of values."""
+        groups = self.values[:, 0].unique(return_inverse=True)[1]
+        for column in self.values.T[1:]:
+            groups = (groups * len(self) + column.unique(return_inverse=True)[1]).unique(return_inverse=True)[1]
+        return groups
+
     def design(self) -> Tensor:
         """The numeric matrix whose columns are ``schema.design_names``."""
         if all(levels is None for levels in self.schema.levels):

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from pyro_invariance.penalties.kernels import KernelRows, chunk_rows
+from pyro_invariance.penalties.kernels import KernelRows
 from pyro_invariance.penalties.landmarks import Landmarks
+from pyro_invariance.stats.chunks import chunk_rows
 
 _TOLERANCE = 1e-12
 _PAIRWISE_ROWS = 600

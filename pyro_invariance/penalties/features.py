@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.inputs.settings import require_number
-from pyro_invariance.inputs.table import Table, listed
+from pyro_invariance.inputs.table import Table
 from pyro_invariance.penalties.base import BoundPenalty, Penalty, read_instruments
 from pyro_invariance.stats.null_law import InvarianceTest
-from pyro_invariance.stats.projection import orthonormal_basis, project_out
+from pyro_invariance.stats.projection import project_out
 
 
 class FeaturePenalty(Penalty):
@@ -111,27 +111,6 @@ def _u_statistic(left: Tensor, right: Tensor) -> Tensor:
         + left_lengths.sum() * right_lengths.sum() / ((m - 1) * (m - 2))
     )
     return total / (m * (m - 3))
-
-
-def linear_instruments(instruments: Table, control_basis: Tensor | None) -> Tensor:
-    """An orthonormal basis of what the instruments add to the controls."""
-    basis = orthonormal_basis(instruments.design(), control_basis)
-    require_free_instruments(instruments, basis.shape[1])
-    used = 1 + basis.shape[1] + (0 if control_basis is None else control_basis.shape[1])
-    if len(instruments) <= used:
-        raise ValueError(
-            f"Too few rows: the instruments and controls span all {len(instruments)} rows. "
-            "Add rows, or use fewer columns or categories."
-        )
-    return basis
-
-
-def require_free_instruments(instruments: Table, rank: int) -> None:
-    if rank == 0:
-        raise ValueError(
-            f"instruments (column {listed(instruments.schema.names)}) are constant given the controls, so "
-            "every model would count as invariant. Remove from the controls what determines them."
-        )
 
 
 def centred(columns: Tensor) -> Tensor:

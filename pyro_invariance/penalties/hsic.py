@@ -11,8 +11,9 @@ from pyro_invariance.inputs.dataset import answer_like, given_tensors, read_rows
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import require_choice, require_count
 from pyro_invariance.penalties.exact import ExactHSIC
-from pyro_invariance.penalties.kernels import KERNELS, KernelRows, bandwidth_pair, chunk_rows
+from pyro_invariance.penalties.kernels import KERNELS, KernelRows, bandwidth_pair
 from pyro_invariance.penalties.landmarks import Landmarks, centred_features
+from pyro_invariance.stats.chunks import chunk_rows
 from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, permutation_test
 
 _FEWEST_ROWS_FOR_GAMMA = 20

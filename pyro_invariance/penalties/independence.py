@@ -14,9 +14,8 @@ from pyro_invariance.penalties.features import (
     BoundFeatures,
     FeaturePenalty,
     centred,
-    require_free_instruments,
 )
-from pyro_invariance.penalties.kernels import KERNELS, KernelRows, bandwidth_pair, chunk_rows
+from pyro_invariance.penalties.kernels import KERNELS, KernelRows, bandwidth_pair
 from pyro_invariance.penalties.landmarks import centred_features
 from pyro_invariance.penalties.residual_kernel import (
     BumpProduct,
@@ -25,8 +24,9 @@ from pyro_invariance.penalties.residual_kernel import (
     robust_standardise,
     whitening,
 )
+from pyro_invariance.stats.chunks import chunk_rows
 from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, studentised_product_and_law
-from pyro_invariance.stats.projection import orthonormal_basis, project_out
+from pyro_invariance.stats.projection import orthonormal_basis, project_out, require_free_instruments
 
 _WIDEN = 1.5
 _RIDGE = 0.01
@@ -91,7 +91,9 @@ class HSICPenalty(FeaturePenalty):
         rows = KernelRows.of(instruments, kernel=self.kernel, bandwidth=self.bandwidth[1], widen=widen)
         features = centred_features(rows, tolerance=1e-4 if self.whiten else 1e-7, max_rank=self.max_rank)
         if controls is not None:
-            require_free_instruments(instruments, orthonormal_basis(instruments.design(), control_basis).shape[1])
+            require_free_instruments(
+                instruments.schema.names, orthonormal_basis(instruments.design(), control_basis).shape[1]
+            )
             features = project_out(features, control_basis)
         if self.whiten:
             covariance = features.T @ features / len(features)

@@ -16,13 +16,7 @@ from pyro_invariance.inputs.table import Table
 KERNELS = ("auto", "gaussian", "discrete")
 # exp() and products are many times slower near underflow, and anything this small is zero to us.
 SMALLEST_EXPONENT = -60.0
-CHUNK_CELLS = 2**17
 _BANDWIDTH_ROWS = 160
-
-
-def chunk_rows(width: int, device: torch.device) -> int:
-    """How many rows of this width to work on at once: a CPU wants them in cache, a GPU wants many."""
-    return max(64, CHUNK_CELLS * (1 if device.type == "cpu" else 128) // max(width, 1))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_invariance.penalties.kernels import KernelRows, chunk_rows
+from pyro_invariance.penalties.kernels import KernelRows
+from pyro_invariance.stats.chunks import chunk_rows
 
 
 class Landmarks:

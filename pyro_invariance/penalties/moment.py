@@ -11,11 +11,10 @@ from pyro_invariance.penalties.features import (
     BoundFeatures,
     FeaturePenalty,
     centred,
-    linear_instruments,
     z_scores,
 )
 from pyro_invariance.stats.null_law import InvarianceTest
-from pyro_invariance.stats.projection import orthonormal_basis
+from pyro_invariance.stats.projection import orthonormal_basis, require_free_instruments, require_spare_rows
 
 
 class MomentPenalty(FeaturePenalty):
@@ -53,10 +52,12 @@ class MomentPenalty(FeaturePenalty):
 class _BoundMoments(BoundFeatures):
     def __init__(self, penalty: MomentPenalty, instruments: Table, controls: Table | None, scale: float | None) -> None:
         control_basis = None if controls is None else orthonormal_basis(controls.design())
-        basis = linear_instruments(instruments, control_basis)
+        basis = orthonormal_basis(instruments.design(), control_basis)
+        require_free_instruments(instruments.schema.names, basis.shape[1])
         super().__init__(basis * len(basis) ** 0.5, control_basis, penalty.unbiased)
         self.n_moments = basis.shape[1]
         self.residual_df = self.n - self.n_moments - 1 - (0 if control_basis is None else control_basis.shape[1])
+        require_spare_rows(self.n, self.n - self.residual_df, "the instruments and controls")
         self.robust = penalty.robust
         self.scale = scale
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.penalties.features import z_scores
-from pyro_invariance.penalties.kernels import SMALLEST_EXPONENT, chunk_rows
+from pyro_invariance.penalties.kernels import SMALLEST_EXPONENT
+from pyro_invariance.stats.chunks import chunk_rows
 
 WHITENED_BANDWIDTH = 1.5
 MEDIAN_RULE_BANDWIDTH = 0.6745  # of a standard normal sample

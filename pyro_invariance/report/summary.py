@@ -22,6 +22,23 @@ class Summary(str):
         return self.html
 
 
+class Report:
+    """A result that prints, and shows in a notebook, as its summary."""
+
+    def summary(self) -> Summary:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary().html
+
+
+def describe_rows(used: int, dropped: int) -> str:
+    return f"{used}" + (f" ({dropped} dropped as incomplete)" if dropped else "")
+
+
 def summarise(title: str, facts: Mapping[str, Any], tables: Sequence[Rows] = (), notes: Sequence[str] = ()) -> Summary:
     """Facts as name and value, then tables whose first row is the header, then notes in words."""
     blocks = [[[_cell(value) for value in row] for row in rows] for rows in (list(facts.items()), *tables)]

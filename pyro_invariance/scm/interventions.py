@@ -17,7 +17,6 @@ from pyro_invariance.inputs.settings import as_names
 from pyro_invariance.scm.handlers import SiteHandler, draw_natural_value
 from pyro_invariance.scm.program import Program
 from pyro_invariance.scm.pyro_internals import intervening_do
-from pyro_invariance.scm.sites import Site
 
 Interventions = Mapping[str, Sequence[Any]]
 """For each site, the interventions made on it, oldest first."""
@@ -93,33 +92,35 @@ class Simulation(SiteHandler):
         site, value = self.program.sites[name], self.value(name)
         with seeded(derive_seed(self.seed, name, "do")):
             for intervention in steps:
-                value = self._apply(intervention, site, value)
+                value = apply_intervention(name, intervention, value, self.value)
         if own_do:
             # Two poutine.do on one site recurse forever, so the model's own carries the value.
             self.force(msg, site.to_model(value))
         else:
             self.imposed[name] = site.to_model(value)
 
-    def _apply(self, intervention: Any, site: Site, natural: Tensor) -> Tensor:
-        if isinstance(intervention, Mechanism):
-            intervention = intervention.fn(*(self.value(parent).clone() for parent in intervention.parents))
-        elif is_shift(intervention):
-            intervention = intervention(natural.clone())
-        if isinstance(intervention, Distribution):
-            intervention = _draw(intervention, natural.shape)
-        value = as_numbers(site.name, intervention, natural.device)
-        try:
-            value = value.expand(natural.shape)
-        except RuntimeError as error:
-            raise ValueError(
-                f"do({site.name!r}) has shape {tuple(value.shape)}, which does not broadcast to the site's "
-                f"shape {tuple(natural.shape)}. Pass one value, or one per row; drop a last dimension of "
-                "length one with .squeeze(-1)."
-            ) from error
-        cast = value.to(natural.dtype, copy=True, memory_format=torch.contiguous_format)
-        if not natural.is_floating_point() and not (cast == value).all():
-            raise ValueError(f"do({site.name!r}) gives values that a site of type {natural.dtype} cannot hold.")
-        return cast
+
+def apply_intervention(name: str, intervention: Any, natural: Tensor, read: Callable[[str], Tensor]) -> Tensor:
+    """The site's new value, in the shape and type of its natural one. ``read`` gives a parent's value."""
+    if isinstance(intervention, Mechanism):
+        intervention = intervention.fn(*(read(parent).clone() for parent in intervention.parents))
+    elif is_shift(intervention):
+        intervention = intervention(natural.clone())
+    if isinstance(intervention, Distribution):
+        intervention = _draw(intervention, natural.shape)
+    value = as_numbers(name, intervention, natural.device)
+    try:
+        value = value.expand(natural.shape)
+    except RuntimeError as error:
+        raise ValueError(
+            f"do({name!r}) has shape {tuple(value.shape)}, which does not broadcast to the site's shape "
+            f"{tuple(natural.shape)}. Pass one value, or one per row; drop a last dimension of length one with "
+            ".squeeze(-1)."
+        ) from error
+    cast = value.to(natural.dtype, copy=True, memory_format=torch.contiguous_format)
+    if not natural.is_floating_point() and not (cast == value).all():
+        raise ValueError(f"do({name!r}) gives values that a site of type {natural.dtype} cannot hold.")
+    return cast
 
 
 def _draw(distribution: Distribution, shape: torch.Size) -> Tensor:

@@ -14,7 +14,8 @@ from torch.distributions import Distribution
 
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, as_names, require_count, require_known
-from pyro_invariance.scm.graph import Equations, Graph
+from pyro_invariance.scm.equations import Equations
+from pyro_invariance.scm.graph import Graph
 from pyro_invariance.scm.handlers import copy_parameters
 from pyro_invariance.scm.interventions import Mechanism, Simulation, as_numbers, is_shift
 from pyro_invariance.scm.program import Program
@@ -68,9 +69,11 @@ class SCM:
         self.equations = Equations(self.program)
         self.hidden = tuple(as_names(hidden))
         self.interventions: dict[str, tuple[Any, ...]] = {}
-        self._given_graph = {child: tuple(as_names(parents)) for child, parents in (graph or {}).items()}
+        self.given_graph = {
+            child: tuple(as_names(parents)) for child, parents in {**_declared_graph(model), **(graph or {})}.items()
+        }
         require_known("hidden", self.hidden, self.sites)
-        for child, parents in self._given_graph.items():
+        for child, parents in self.given_graph.items():
             require_known("graph", (child, *parents), self.sites)
         for name in self.program.own_targets:
             self.equations.require_reachable(name)
@@ -98,7 +101,12 @@ class SCM:
         It is read off the running model, so it is a hint and no proof: it has an edge wherever a value
         enters a computation, even as ``0 * a``. Correct it with ``SCM(graph=...)``.
         """
-        graph = self.equations.parents | self._given_graph | dict.fromkeys(self.program.own_targets, ())
+        return self.intervened_graph(self.equations.parents)
+
+    def intervened_graph(self, traced: Graph) -> dict[str, tuple[str, ...]]:
+        """A traced graph of the bare model, after the corrections given and the interventions made."""
+        graph = {name: tuple(parents) for name, parents in traced.items()}
+        graph |= self.given_graph | dict.fromkeys(self.program.own_targets, ())
         for name, steps in self.interventions.items():
             for step in steps:
                 if not is_shift(step):
@@ -143,7 +151,7 @@ class SCM:
             intervened.program = Program(model, self.program.device, self.program.store)
             intervened.equations = Equations(intervened.program)
             cut = {name: _new_parents(step) for name, step in interventions.items() if not is_shift(step)}
-            intervened._given_graph = self._given_graph | cut
+            intervened.given_graph = self.given_graph | cut
             return intervened
         intervened.interventions = dict(self.interventions)
         for name, step in interventions.items():
@@ -218,6 +226,11 @@ class SCM:
 
     def __repr__(self) -> str:
         return f"SCM(sites={list(self.sites)}, hidden={list(self.hidden)}, do={list(self.interventions)})"
+
+
+def _declared_graph(model: Any) -> Graph:
+    """Tracing a joint solution shows only its reduced form, so such a model may state its graph."""
+    return getattr(model, "graph", {}) if hasattr(model, "intervene") else {}
 
 
 def _new_parents(intervention: Any) -> tuple[str, ...]:

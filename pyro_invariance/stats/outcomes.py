@@ -6,6 +6,22 @@ from typing import Literal
 
 Status = Literal["invariant", "unconstrained", "rejected", "fixed", "not_converged", "interrupted"]
 
+MEANINGS = {
+    "invariant": "The test accepts this model. The search aimed at that, so the p-value is its stopping rule and no "
+    "evidence that the instruments are valid.",
+    "unconstrained": "The ordinary fit already passes the test. There may be no confounding, or the instruments may "
+    "be too weak to show it.",
+    "rejected": "No invariant model was found, so nothing is promised under interventions. The instruments may act on "
+    "the response directly, or the function class may be too small.",
+    "fixed": "The weight was given, so the test did not steer the search.",
+    "not_converged": "Training stopped before it converged, and the best model so far was kept. Allow more epochs.",
+    "interrupted": "Training was interrupted, and the best model so far was kept.",
+}
+PREDICTION_ONLY = (
+    "It leans towards the ordinary fit as far as the test allows: use it to predict under interventions on the "
+    "instruments like those in the data, not to read off causal effects."
+)
+
 
 class NotInvariantWarning(UserWarning):
     """No model passed the invariance test; a fallback was kept."""

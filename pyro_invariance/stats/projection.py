@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,14 +35,29 @@ def orthonormal_basis(columns: Tensor, given: Tensor | None = None) -> Tensor:
 
 
 def require_full_rank(columns: Tensor, names: Sequence[str]) -> None:
-    """Refuse regressors whose coefficients could not be told apart."""
-    n, d = columns.shape
-    if n < d + 3:
-        raise ValueError(f"Too few rows: {n} rows cannot fit {d} columns. Add rows or drop columns.")
-    _, singular_values, directions = torch.linalg.svd(torch.linalg.qr(unit_columns(columns), mode="r").R)
-    involved = (directions[singular_values <= RANK_TOLERANCE].abs() > 1e-3).any(0).tolist()
+    require_spare_rows(len(columns), columns.shape[1] + 2, "X and the controls")
+    require_independent(torch.linalg.qr(unit_columns(columns), mode="r").R.cpu().numpy(), names)
+
+
+def require_independent(columns: np.ndarray, names: Sequence[str]) -> None:
+    """Refuse regressors, each of length one or zero, whose coefficients could not be told apart."""
+    _, singular_values, directions = np.linalg.svd(columns, full_matrices=False)
+    involved = (abs(directions[singular_values <= RANK_TOLERANCE]) > 1e-3).sum(0)
     if offenders := [name for name, flag in zip(names, involved, strict=True) if flag]:
         raise ValueError(
             f"X and controls are collinear: column {listed(offenders)} is constant or a linear combination "
             "of the others. Drop a redundant column; the intercept is added for you."
+        )
+
+
+def require_spare_rows(n: int, used: int, what: str) -> None:
+    if n <= used:
+        raise ValueError(f"Too few rows: {what} leave none of the {n} rows to spare. Add rows, or use fewer columns.")
+
+
+def require_free_instruments(names: Sequence[str], rank: int) -> None:
+    if rank == 0:
+        raise ValueError(
+            f"instruments (column {listed(names)}) are constant given the controls, so every model would count as "
+            "invariant. Remove from the controls what determines them."
         )

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache
 
 from scipy.optimize import brentq
 from scipy.special import ndtri
 
 
-def least_accepted_weight(
+def edge_of_acceptance(
     p_value: Callable[[float], float],
     rejected: tuple[float, float],
     accepted: tuple[float, float],
@@ -19,26 +18,30 @@ def least_accepted_weight(
     tolerance: float,
     steps: int,
 ) -> float:
-    """Narrow a bracket of (weight, p-value) pairs until a p-value lies in ``[alpha, alpha (1 + tolerance)]``.
+    """Narrow a bracket of (slack, p-value) pairs until a p-value lies in ``[alpha, alpha (1 + tolerance)]``.
 
-    Returns the least accepted weight that was tried. ``p_value`` may be noisy: only its side of ``alpha``
-    moves the bracket.
+    The slack is ``1 / (1 + weight)``, or 1 - kappa: in it, the root of a linear model's statistic is close to a
+    straight line. Returns the greatest accepted slack that was tried. ``p_value`` may be noisy, since only its side
+    of ``alpha`` moves the bracket.
     """
     ceiling = min(alpha * (1 + tolerance), (1 + alpha) / 2)
-    # In 1 / (1 + weight), the root of a linear model's statistic is close to a straight line.
-    known = {1 / (1 + weight): p for weight, p in (rejected, accepted)}
-    weights = [accepted[0]]
+    tried = dict([rejected, accepted])
 
-    @cache
-    def distance(point: float) -> float:
-        p = known[point] if point in known else p_value(1 / point - 1)
-        if p >= alpha and point not in known:
-            weights.append(1 / point - 1)
-        return 0.0 if alpha <= p <= ceiling else _deviate(p) - _deviate((alpha + ceiling) / 2)
+    def distance(slack: float) -> float:
+        if slack not in tried:
+            tried[slack] = p_value(slack)
+        return 0.0 if alpha <= tried[slack] <= ceiling else _deviate(tried[slack]) - _deviate((alpha + ceiling) / 2)
 
-    if len(known) == 2:
-        brentq(distance, *known, xtol=math.ulp(0.0), rtol=max(tolerance / 100, 1e-15), maxiter=steps, disp=False)
-    return min(weights)
+    brentq(
+        distance,
+        rejected[0],
+        accepted[0],
+        xtol=math.ulp(0.0),
+        rtol=max(tolerance / 100, 1e-15),
+        maxiter=steps,
+        disp=False,
+    )
+    return max(slack for slack, p in tried.items() if p >= alpha)
 
 
 def _deviate(p: float) -> float:

@@ -12,26 +12,14 @@ from torch import Tensor, nn
 from pyro_invariance.inputs.dataset import answer_like, given_tensors, read_design
 from pyro_invariance.inputs.table import Schema
 from pyro_invariance.report.figures import plot_trade_off
-from pyro_invariance.report.summary import Rows, Summary, summarise
-from pyro_invariance.stats.outcomes import Status
+from pyro_invariance.report.summary import Rows, Summary, describe_rows, summarise
+from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, Status
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MEANINGS = {
-    "invariant": "The test accepts this model. The search aimed at that, so the p-value is its stopping rule "
-    "and no evidence that the instruments are valid.",
-    "unconstrained": "The ordinary fit already passes the test. There may be no confounding, or the "
-    "instruments may be too weak to show it.",
-    "rejected": "No invariant model was found, so nothing is promised under interventions. The instruments may "
-    "act on the response directly, or the function class may be too small. The nearest fit was kept.",
-    "fixed": "The weight was given, so the test did not steer the search.",
-    "not_converged": "Training stopped before it converged, and the best model so far was kept. Allow more epochs.",
-    "interrupted": "Training was interrupted, and the best model so far was kept.",
-}
 _GOALS = {
-    "prediction": "It leans towards the ordinary fit as far as the test allows: use it to predict under "
-    "interventions on the instruments within their training support, not to read off causal effects.",
+    "prediction": PREDICTION_ONLY,
     "causal": "It estimates the structural function provided that the instruments are valid and identify it.",
 }
 
@@ -107,7 +95,7 @@ class Fit:
     def conclusion(self) -> str:
         """The status in words."""
         usable = self.status == "invariant" or (self.status == "unconstrained" and self.goal == "causal")
-        return " ".join([_MEANINGS[self.status], *([_GOALS[self.goal]] if usable else []), *self.notes])
+        return " ".join([MEANINGS[self.status], *([_GOALS[self.goal]] if usable else []), *self.notes])
 
     def summary(self, title: str = "Invariant fit", tables: Sequence[Rows] = ()) -> Summary:
         """The outcome, as text and (in a notebook) as tables."""
@@ -117,7 +105,7 @@ class Fit:
             "penalty": f"{self.penalty_name}, weight {self.weight:.4g}",
             "p-value": f"{self.p_value:.3g} (level {self.alpha:g})",
             "loss": f"{self.loss:.4g} (ordinary fit {self.path[0].loss:.4g})",
-            "rows": f"{self.n_rows}" + (f" ({self.n_dropped} dropped as incomplete)" if self.n_dropped else ""),
+            "rows": describe_rows(self.n_rows, self.n_dropped),
         }
         if self.holdout_p_value is not None:
             facts["held-out p-value"] = f"{self.holdout_p_value:.3g}"

@@ -13,6 +13,7 @@ from pyro_invariance.training.solvers import Report, Solver
 _CORE = 0.97
 _FOLDS = 20
 _LEAST_GAIN = 0.005
+_NEARLY = 1.015
 _STRICTEST_LEVEL = 1e-8
 _MIN_ROWS = 28
 _DECAYS = (0.3, 1.2, 5.0, 20.0, 80.0)
@@ -31,8 +32,10 @@ class Holdout:
         # The decay is weighed against the noise level, which a first rough fit gives.
         decays = _DECAYS if decay is None else (decay,)
         parameters, _, best = self._fit(problem.parameters.read(), decays[0], problem.loss_of_constant)
+        self._tried: list[tuple[float, Tensor, float]] = []
         for trial in decays:
             parameters, training_loss, losses = self._fit(parameters, trial, self._noise_level(best))
+            self._tried.append((trial, parameters, float(losses.mean())))
             # Too much decay can put invariance out of reach, so a small or doubtful gain does not count.
             gains = best - losses
             worthwhile = max(_LEAST_GAIN * float(best.mean()), 0.5 * float(gains.std()) / len(gains) ** 0.5)
@@ -41,6 +44,14 @@ class Holdout:
             elif gains.mean() < 0 and training_loss > 0.7 * losses.mean():
                 break  # no longer overfitting, and more decay does harm
         self.loss = self._noise_level(best)
+
+    def relax(self) -> bool:
+        """Switch to the least decay that predicts nearly as well, if there is a smaller one."""
+        for decay, parameters, loss in self._tried:
+            if decay < self.decay and loss < _NEARLY * self.loss:
+                self.decay, self.parameters = decay, parameters
+                return True
+        return False
 
     def _noise_level(self, losses: Tensor) -> float:
         ceiling = self.training.loss_of_constant

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -48,8 +49,9 @@ class Path:
         return strength * self.weight_per_strength * self.reference / self.problem.loss_of_constant
 
     def start(self, parameters: Tensor) -> Candidate:
-        """The ordinary fit, which also sets the scale of the weights."""
+        """Begin the path anew with the ordinary fit, which also sets the scale of the weights."""
         ordinary = self.fit(0.0, parameters)
+        self.candidates = [ordinary]
         with torch.no_grad():
             self.weight_per_strength = 1 / (len(self.problem) * self.problem.bound.unit(self.residual(ordinary)))
         return ordinary
@@ -69,7 +71,7 @@ class Path:
         self.candidates.append(Candidate(strength, parameters, loss, penalty, p_value, converged))
         return self.candidates[-1]
 
-    def climb(self, last: Candidate, top: float, factor: float, until: float = 2.0) -> Candidate:
+    def climb(self, last: Candidate, top: float, factor: float, until: float = math.inf) -> Candidate:
         """Raise the strength to ``top``, or until a p-value reaches ``until``. Each fit starts from the last."""
         while last.strength < top and last.p_value < until:
             strength = max(1.0, factor * last.strength)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.stats.outcomes import Status
-from pyro_invariance.stats.weight_search import least_accepted_weight
+from pyro_invariance.stats.weight_search import edge_of_acceptance
 from pyro_invariance.training.holdout import Holdout
 from pyro_invariance.training.path import Candidate, Path
 from pyro_invariance.training.problem import Objective, Problem
@@ -82,10 +83,12 @@ class Search:
             last = path.climb(ordinary, self.weight / path.user_weight(1.0), 8)
             # A given number of epochs is what was asked for, converged or not.
             return Outcome(last, "fixed" if last.converged or self.solver.epochs else "not_converged")
-        if self.goal == "causal":
-            path.climb(ordinary, self._top, 8)
-        else:
-            path.climb(ordinary, self._top, 4, until=self.alpha)
+        factor, until = (8, math.inf) if self.goal == "causal" else (4, self.alpha)
+        path.climb(ordinary, self._top, factor, until)
+        if not self._accepted() and self.holdout and self.holdout.relax():
+            path.decay = self.holdout.decay
+            ordinary = path.start(self.holdout.parameters)
+            path.climb(ordinary, self._top, factor, until)
         if not self._accepted():
             self._restart(ordinary)
         if self.goal == "prediction" and ordinary.p_value < self.alpha and self._accepted():
@@ -132,18 +135,18 @@ class Search:
         """Move from the first accepted fit back to the edge of acceptance."""
         path = self.path
 
-        def p_value(strength: float) -> float:
-            return path.fit(strength, min(self._accepted(), key=lambda other: other.strength).parameters).p_value
+        def p_value(slack: float) -> float:
+            return path.fit(1 / slack - 1, min(self._accepted(), key=lambda other: other.strength).parameters).p_value
 
         above = min(self._accepted(), key=lambda other: other.strength)
         restarted = any(other.strength >= above.strength for other in path.candidates if other is not above)
         lower = [other for other in path.candidates if other.strength < above.strength]
         below = lower[0] if restarted else lower[-1]
         tolerance, steps = (1e-4, 20) if self.solver.is_precise(path.objective(0.0)) else (1.0, 4)
-        least_accepted_weight(
+        edge_of_acceptance(
             p_value,
-            (below.strength, below.p_value),
-            (above.strength, above.p_value),
+            (1 / (1 + below.strength), below.p_value),
+            (1 / (1 + above.strength), above.p_value),
             alpha=self.alpha,
             tolerance=tolerance,
             steps=steps,

@@ -280,6 +280,7 @@ def _require_roles(function: StructuralFunction, instruments: list[str], control
 def _conclude(model: nn.Module, params: Mapping[str, Tensor], search: Search, outcome: Outcome, data: Dataset) -> Fit:
     path, chosen, problem = search.path, outcome.chosen, search.problem
     notes = [outcome.reason] if outcome.reason else []
+    notes += ["The nearest fit was kept."] * (outcome.status == "rejected")
     unknowns = min(len(data.predictors.schema.design_names), len(problem.parameters))
     equations = problem.bound.n_moments
     if search.goal == "causal" and equations is not None and (equations < unknowns or problem.is_network):

@@ -1,0 +1,188 @@
+"""Anchor regression: protection against shifts of a chosen size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from pyro_invariance.estimators.linear import LinearEstimator
+from pyro_invariance.inputs.dataset import Dataset
+from pyro_invariance.inputs.settings import Device, require_number
+from pyro_invariance.report.summary import Summary
+from pyro_invariance.stats.linear.factorisation import Factorisation
+from pyro_invariance.stats.linear.rows import Rows
+
+GAMMAS = (*(2.0**power for power in range(-2, 13)), math.inf)
+_MAX_FOLDS = 20
+
+
+class AnchorPath(NamedTuple):
+    """One row for each gamma."""
+
+    gammas: np.ndarray
+    coef: np.ndarray
+    control_coef: np.ndarray
+    intercept: np.ndarray
+    mse: np.ndarray
+
+
+class AnchorRegression(LinearEstimator):
+    """Minimise ``|M r|^2 + gamma |P r|^2``, where P projects on the instruments (anchors) and M = I - P.
+
+    In a linear structural model this minimises the worst mean squared error over shifts that enter as the anchors
+    do, with up to gamma times their second moment. Anchors may act on y directly. After Rothenhäusler,
+    Meinshausen, Bühlmann and Peters (2021).
+
+    Parameters
+    ----------
+    gamma : float or "cv"
+        0 adjusts for the anchors, 1 is least squares, and infinity is the most predictive invariant solution, which
+        is two-stage least squares where that exists. "cv" leaves environments out in turn, and takes the gamma
+        whose worst left-out error is least.
+    ridge, lasso : float
+        Add ``ridge |b|^2 + 2 lasso |b|_1`` to the loss per row, with X and y standardised. Either one allows more
+        predictors than rows. A lasso needs a finite gamma.
+    gammas : sequence of float, optional
+        The candidates of "cv", and the default of :meth:`path`: powers of two from 1/4 to 4096, and infinity.
+    fit_intercept, missing, device
+        As in :class:`KClass`.
+
+    Attributes
+    ----------
+    coef_, coef_names_, control_coef_, intercept_, gamma_, diagnostics_
+    cv_gammas_, cv_errors_ : shapes (gammas,) and (environments, gammas), after "cv"
+
+    Examples
+    --------
+    >>> a, h, e = np.random.default_rng(0).normal(size=(3, 50_000))
+    >>> x = a + h
+    >>> AnchorRegression().fit(x, 2 * x + 2 * h + e, a).path([1, 4, math.inf]).coef.round(1).ravel()
+    array([3. , 2.4, 2. ])
+    """
+
+    def __init__(
+        self,
+        gamma: float | str = math.inf,
+        *,
+        ridge: float = 0.0,
+        lasso: float = 0.0,
+        gammas: Sequence[float] | None = None,
+        fit_intercept: bool = True,
+        missing: str = "raise",
+        device: Device = None,
+    ) -> None:
+        self.gamma = gamma
+        self.ridge = ridge
+        self.lasso = lasso
+        self.gammas = gammas
+        self.fit_intercept = fit_intercept
+        self.missing = missing
+        self.device = device
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        instruments: Any,
+        controls: Any = None,
+        *,
+        sample_weight: Any = None,
+        environments: Any = None,
+    ) -> Self:
+        """Fit to X (n, d), y (n,), anchors (n, k) and controls (n, c).
+
+        ``environments`` labels the rows for ``gamma="cv"``. By default they are the anchors' distinct values.
+        """
+        self._penalties = require_number("ridge", self.ridge, zero=True), require_number("lasso", self.lasso, zero=True)
+        data, rows = self._read(X, y, instruments, controls, sample_weight=sample_weight, environments=environments)
+        gamma = self._cross_validate(data, rows) if self.gamma == "cv" else self.gamma
+        self._keep(data, self._solve(self._factors, [gamma])[0], "fixed")
+        self.gamma_ = float(gamma)
+        return self
+
+    def path(self, gammas: Sequence[float] | None = None) -> AnchorPath:
+        """The fits for many gammas, without another pass over the rows."""
+        check_is_fitted(self)
+        factors, gammas = self._factors, self._candidates() if gammas is None else gammas
+        coef = self._solve(factors, gammas)
+        residuals = factors.residual(coef)
+        others, intercept = factors.control_coef(residuals).T, factors.layout.intercept
+        mse = np.square(factors.values(residuals)).sum(0) / factors.n
+        return AnchorPath(np.array(gammas, float), coef, others[:, intercept:], others[:, :intercept].sum(1), mse)
+
+    def _candidates(self) -> Sequence[float]:
+        return self.gammas if self.gammas is not None else GAMMAS[:-1] if self._penalties[1] else GAMMAS
+
+    def _solve(self, factors: Factorisation, gammas: Sequence[Any]) -> np.ndarray:
+        ridge, lasso = self._penalties
+        gammas = [g if g == math.inf else require_number('gamma, unless inf or "cv",', g, zero=True) for g in gammas]
+        if lasso:
+            return np.array([_lasso(factors, gamma, ridge, lasso) for gamma in gammas])
+        path = factors.ridge_path(ridge) if ridge else factors.path
+        if 0 in gammas and path.correlations[0] > 1 - 1e-12:
+            raise ValueError("gamma=0 removes the anchors from X, but they determine a predictor. Use a larger gamma.")
+        return np.array([path.coef(1 / gamma if gamma else math.inf) for gamma in gammas])
+
+    def _cross_validate(self, data: Dataset, rows: Rows) -> float:
+        groups = data.extras.get("environments", data.instruments).groups()
+        counted = groups >= 0 if rows.weights is None else rows.weights > 0
+        present = groups[counted].unique()
+        if not 3 <= len(present) <= rows.n / 5:
+            raise ValueError(
+                f'gamma="cv" needs at least 3 environments of 5 rows on average, but found {len(present)} in {rows.n} '
+                "rows. Label them with fit(..., environments=labels), or give a number gamma."
+            )
+        # Many environments are left out in batches, and still scored one by one.
+        ends = [batch[[0, -1]] for batch in present.tensor_split(min(_MAX_FOLDS, len(present)))]
+        folds = [(counted & (groups >= first) & (groups <= last)).nonzero()[:, 0] for first, last in ends]
+        triangles, gammas, errors = [rows.triangle(fold) for fold in folds], self._candidates(), []
+        for position, fold in enumerate(folds):
+            others = np.linalg.qr(np.vstack(triangles[:position] + triangles[position + 1 :])).R
+            try:
+                factors = Factorisation(others, rows.layout, rows.n - len(fold))
+                coef = self._solve(factors, gammas)
+            except ValueError as error:
+                raise ValueError(f'gamma="cv" failed with an environment left out. {error}') from error
+            errors.append(rows.group_errors(factors.residual(coef), groups, fold))
+        self.cv_gammas_, self.cv_errors_ = np.array(gammas, float), np.vstack(errors)
+        return gammas[int(self.cv_errors_.max(0).argmin())]
+
+    def summary(self) -> Summary:
+        """The coefficients, and what they protect against."""
+        check_is_fitted(self)
+        facts: dict[str, Any] = {"gamma": f"{self.gamma_:g}" + (" (cross-validated)" if self.gamma == "cv" else "")}
+        facts |= {name: value for name, value in zip(("ridge", "lasso"), self._penalties, strict=True) if value}
+        reach = (
+            "of any size" if self.gamma_ == math.inf else f"up to {self.gamma_**0.5:.3g} times as large as in the data"
+        )
+        notes = [
+            f"In a linear model, these coefficients guard predictions against shifts of the anchors {reach}. "
+            "They are not causal effects in general, so they have no standard errors."
+        ]
+        if any(self._penalties):
+            return self._summarise("Anchor regression", facts, [], notes)
+        diagnosis = self.diagnostics_
+        if self.gamma_ == math.inf and diagnosis.rank < min(self._factors.k, self._factors.d):
+            notes.append(
+                "The anchors barely move X in some direction, where an infinite gamma fits noise. Prefer PULSE."
+            )
+        return self._summarise("Anchor regression", facts, diagnosis.tables(), notes)
+
+
+def _lasso(factors: Factorisation, gamma: float, ridge: float, lasso: float) -> np.ndarray:
+    """Anchor regression is least squares once the part that the anchors explain is stretched by sqrt(gamma)."""
+    from sklearn.linear_model import lars_path  # slow to import, and needed only here
+
+    if gamma == math.inf:
+        raise ValueError("A lasso needs a finite gamma. Pass a large one, or use ridge.")
+    X, y, Z = factors.with_ridge(ridge)
+    scale, unit = factors.spread[factors.layout.predictors], factors.spread[-1]
+    X, y = (part + (gamma**0.5 - 1) * Z @ (Z.T @ part) for part in (X / scale, y / unit))
+    # LARS divides by the number of rows, and stops within an absolute tolerance; large values make that negligible.
+    size = 1e6 * len(X)
+    _, _, coef = lars_path(X, size * y, alpha_min=1e6 * lasso, method="lasso", max_iter=50 * len(X), return_path=False)
+    return coef / size * unit / scale

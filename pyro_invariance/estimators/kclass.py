@@ -1,0 +1,152 @@
+"""K-class estimators: least squares, two-stage least squares, LIML and Fuller's."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import stdtr, stdtrit
+from sklearn.utils.validation import check_is_fitted
+
+from pyro_invariance.estimators.linear import InstrumentalEstimator
+from pyro_invariance.inputs.settings import Device, require_number
+from pyro_invariance.report.summary import Summary
+from pyro_invariance.stats.linear.covariance import coefficient_covariance
+
+_NAMED = {"ols": 0.0, "2sls": 1.0, "tsls": 1.0}
+_FULLER = re.compile(r"fuller(?:\((\d+\.?\d*)\))?")
+
+
+class KClass(InstrumentalEstimator):
+    """Minimise ``(1 - kappa) |r|^2 + kappa |P r|^2``, where P projects the residual r on the instruments.
+
+    Controls and the intercept are regressed out first, so they are never penalised.
+
+    Parameters
+    ----------
+    kappa : float, "ols", "2sls", "liml" or "fuller(a)"
+        The last three estimate the causal effect, and need as many instruments as predictors.
+    covariance : "classical", "robust" or "cluster"
+        For standard errors and :meth:`conf_set`. "robust" is HC1. Passing ``clusters`` to :meth:`fit` selects the last.
+    fit_intercept : bool
+    missing : "raise" or "drop"
+    device : optional
+        Where the rows are summed.
+
+    Attributes
+    ----------
+    coef_, coef_names_, control_coef_, intercept_, kappa_
+    std_errors_, control_std_errors_, intercept_std_error_
+        None for a number kappa other than 0 and 1, whose target is not the causal effect.
+    diagnostics_ : Diagnosis
+
+    Examples
+    --------
+    >>> a, h, e = np.random.default_rng(0).normal(size=(3, 5000))
+    >>> x = a + h
+    >>> model = KClass("2sls").fit(x, 2 * x + h + e, a)
+    >>> ((low, high),) = model.conf_set()
+    >>> model.coef_.round(1), low < 2 < high
+    (array([2.]), True)
+    """
+
+    def __init__(
+        self,
+        kappa: float | str = "2sls",
+        *,
+        covariance: str = "classical",
+        fit_intercept: bool = True,
+        missing: str = "raise",
+        device: Device = None,
+    ) -> None:
+        self.kappa = kappa
+        self.covariance = covariance
+        self.fit_intercept = fit_intercept
+        self.missing = missing
+        self.device = device
+
+    def fit(
+        self, X: Any, y: Any, instruments: Any, controls: Any = None, *, sample_weight: Any = None, clusters: Any = None
+    ) -> Self:
+        """Fit to X (n, d), y (n,), instruments (n, k) and controls (n, c). Weights are inverse variances."""
+        data, rows = self._read(X, y, instruments, controls, sample_weight=sample_weight, clusters=clusters)
+        slack, self._causal = self._slack()
+        kind, groups = self._prepare_inference(data, rows)
+        factors = self._factors
+        self._keep(data, factors.path.coef(slack), "fixed")
+        self.kappa_ = 1 - slack
+        self.std_errors_ = self.control_std_errors_ = self.intercept_std_error_ = None
+        if self._causal or slack == 1:
+            covariance, self._df = coefficient_covariance(factors, slack, None if kind == "classical" else rows, groups)
+            errors = np.sqrt(covariance.diagonal().clip(min=0))
+            intercept, self.control_std_errors_, self.std_errors_ = np.split(errors, [rows.intercept, factors.c])
+            self.intercept_std_error_ = float(intercept[0]) if rows.intercept else None
+        return self
+
+    def _slack(self) -> tuple[float, bool]:
+        """1 - kappa, and whether it estimates the causal effect."""
+        kappa = self.kappa.lower().replace(" ", "") if isinstance(self.kappa, str) else self.kappa
+        kappa = _NAMED.get(kappa, kappa) if isinstance(kappa, str) else kappa
+        factors = self._factors
+        if isinstance(kappa, numbers.Real) and math.isfinite(kappa):
+            slack, causal = 1 - float(kappa), kappa == 1
+        elif kappa == "liml":
+            slack, causal = self._fuller_slack(0), True
+        elif fuller := _FULLER.fullmatch(str(kappa)):
+            slack, causal = self._fuller_slack(float(fuller[1] or 1)), True
+        else:
+            raise ValueError(f'kappa must be a number, "ols", "2sls", "liml" or "fuller(a)", but got {self.kappa!r}.')
+        if (causal or slack < 0) and factors.path.rank < factors.d:
+            raise ValueError(
+                f"The model is under-identified: {factors.k} instrument(s) move the {factors.d} predictors in only "
+                f"{factors.path.rank} direction(s), so kappa={self.kappa!r} has no solution. Add instruments, or use "
+                "PULSE or AnchorRegression(gamma=inf) for the most predictive invariant model."
+            )
+        if factors.path.curvature(slack).min() <= 0:
+            raise ValueError(f"kappa={self.kappa!r} is so large that the loss has no minimum. Use 'liml' or less.")
+        return slack, causal
+
+    def conf_int(self, alpha: float = 0.05) -> np.ndarray:
+        """Wald intervals of shape (d, 2). With weak instruments they cover too rarely: use :meth:`conf_set`."""
+        check_is_fitted(self)
+        if self.std_errors_ is None:
+            raise ValueError(
+                f"kappa={self.kappa!r} does not estimate the causal effect, so it has no standard errors. "
+                "Use conf_set() for the causal effect."
+            )
+        return self._interval(self.coef_, self.std_errors_, require_number("alpha", alpha, below=1))
+
+    def _interval(self, coef: np.ndarray, errors: np.ndarray, alpha: float) -> np.ndarray:
+        return coef[:, None] + np.outer(errors, [1, -1]) * stdtrit(self._df, alpha / 2)
+
+    def summary(self) -> Summary:
+        """A regression table, Anderson-Rubin sets, diagnostics, and what may be concluded."""
+        check_is_fitted(self)
+        terms = None
+        if self.std_errors_ is not None and self.control_std_errors_ is not None:
+            names, coef = self._terms()
+            intercept = [] if self.intercept_std_error_ is None else [self.intercept_std_error_]
+            errors = np.concatenate([self.std_errors_, self.control_std_errors_, intercept])
+            t = coef / errors
+            columns = names, coef, errors, t, 2 * stdtr(self._df, -abs(t)), *self._interval(coef, errors, 0.05).T
+            terms = [
+                ("term", "coefficient", "std. error", "t", "p-value", "2.5%", "97.5%"),
+                *zip(*columns, strict=True),
+            ]
+        diagnosis = self.diagnostics_
+        if not self._causal:
+            meaning = "These coefficients describe a prediction. They are not causal unless nothing confounds X and y."
+        elif diagnosis.identified:
+            meaning = (
+                "The predictors' coefficients are causal effects if the instruments are valid and the effects linear."
+            )
+        else:
+            meaning = "Do not read these coefficients as causal effects."
+        facts = {
+            "kappa": f"{self.kappa_:.8g}" + (f" ({self.kappa})" if isinstance(self.kappa, str) else ""),
+            **self._inference_facts(),
+        }
+        return self._summarise("K-class", facts, self._inference_tables(), [meaning, *diagnosis.findings()], terms)

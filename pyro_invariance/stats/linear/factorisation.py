@@ -1,0 +1,149 @@
+"""The factorisation from which every linear estimate follows, and the whole K-class path in closed form."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from pyro_invariance.stats.linear.rows import Layout
+from pyro_invariance.stats.projection import (
+    RANK_TOLERANCE,
+    require_free_instruments,
+    require_independent,
+    require_spare_rows,
+)
+
+
+class Factorisation:
+    """The data, reduced to a triangle. A variable is a combination of its columns, kept as the weights of that.
+
+    Attributes
+    ----------
+    controls, instruments : weights of orthonormal bases of the controls, and of Z
+    predictors, response : weights of X and y
+    c, k, d : the ranks of the controls and of Z, and the number of predictors
+    """
+
+    def __init__(self, triangle: np.ndarray, layout: Layout, n: int) -> None:
+        self.triangle, self.layout, self.n = triangle, layout, n
+        columns = np.eye(layout.width)
+        # Each column is judged against its own spread, before the controls are removed.
+        spread = np.linalg.norm(triangle[layout.intercept :], axis=0)
+        spread[0] = spread[0] or (abs(triangle[0, 0]) if layout.intercept else 0.0)
+        varies = spread > 1e-14 * np.sqrt(n) * abs(layout.origin)
+        self.spread = np.where(varies, spread, np.inf)
+        if layout.intercept:
+            columns[0, 1:] = -triangle[0, 1:] / triangle[0, 0]
+        self._units = columns / self.spread
+
+        self.c, self.d = layout.controls.stop, layout.predictors.stop - layout.predictors.start
+        require_spare_rows(n, self.c, "the controls")
+        self.controls = self._basis(self._units[:, layout.controls])
+        if self.controls.shape[1] < self.c:
+            self.require_independent_regressors()
+        free = columns - self.controls @ (self.values(self.controls).T @ self.values(columns))
+        self.instruments = self._basis(free[:, layout.instruments] / self.spread[layout.instruments])
+        self.predictors, self.response = free[:, layout.predictors], free[:, -1]
+        self.k = self.instruments.shape[1]
+        require_free_instruments(layout.names[layout.instruments], self.k)
+        require_spare_rows(n, self.k + self.c, "the instruments and controls")
+        self.residual_df = n - self.k - self.c
+
+    def values(self, weights: np.ndarray) -> np.ndarray:
+        return self.triangle @ weights
+
+    def _basis(self, weights: np.ndarray) -> np.ndarray:
+        _, singular_values, directions = np.linalg.svd(self.values(weights), full_matrices=False)
+        kept = singular_values > RANK_TOLERANCE
+        return weights @ (directions[kept].T / singular_values[kept])
+
+    def require_independent_regressors(self) -> None:
+        layout = self.layout
+        require_spare_rows(self.n, self.c + self.d, "X and the controls")
+        regressors = np.r_[layout.controls, layout.predictors]
+        require_independent(self.values(self._units[:, regressors]), [layout.names[i] for i in regressors])
+
+    @cached_property
+    def path(self) -> KClassPath:
+        require_spare_rows(self.n, self.c + self.d, "X and the controls")
+        return self.ridge_path(0.0)
+
+    def ridge_path(self, ridge: float) -> KClassPath:
+        """The path with ``ridge * sum (b_j * length of centred x_j)^2`` added to the loss."""
+        X, y, Z = self.with_ridge(ridge)
+        scale = self.spread[self.layout.predictors]
+        if not ridge and np.linalg.svd(X / scale, compute_uv=False)[-1] <= RANK_TOLERANCE:
+            self.require_independent_regressors()
+        path = KClassPath(X, y, Z)
+        if path.ordinary_loss <= (1e-7 * self.spread[-1]) ** 2:
+            raise ValueError(
+                "y is an exact linear function of X and the controls, so no residual is left to test. "
+                "Check that y, or something computed from it, is not among them."
+            )
+        return path
+
+    def with_ridge(self, ridge: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """X, y and Z. A ridge is one more row per predictor, which the instruments do not reach."""
+        X, y, Z = (self.values(weights) for weights in (self.predictors, self.response, self.instruments))
+        if not ridge:
+            return X, y, Z
+        scale = np.nan_to_num(self.spread[self.layout.predictors], posinf=1.0)
+        return np.vstack([X, np.diag(ridge**0.5 * scale)]), np.pad(y, (0, self.d)), np.pad(Z, ((0, self.d), (0, 0)))
+
+    def residual(self, coef: np.ndarray) -> np.ndarray:
+        """The weights of r; a matrix of coefficients gives one column for each of its rows."""
+        return (self.response - coef @ self.predictors.T).T
+
+    def control_coef(self, residual: np.ndarray) -> np.ndarray:
+        """The coefficients of the raw controls, intercept first, that a residual's weights imply."""
+        coef = -residual[self.layout.controls]
+        if self.layout.intercept:
+            coef[0] += self.layout.origin @ residual
+        return coef
+
+    def sums_of_squares(self, coef: np.ndarray) -> tuple[float, float]:
+        """``|P r|^2`` and ``|r|^2``."""
+        residual = self.values(self.residual(coef))
+        explained = residual @ self.values(self.instruments)
+        return float(explained @ explained), float(residual @ residual)
+
+
+class KClassPath:
+    """The minimisers of ``slack |r|^2 + (1 - slack) |P r|^2``, where slack is 1 - kappa, or 1 / gamma.
+
+    The slack keeps its precision near two-stage least squares, where kappa and gamma lose theirs. In the
+    canonical coordinates of X and Z each direction is shrunk on its own.
+    """
+
+    def __init__(self, X: np.ndarray, y: np.ndarray, Z: np.ndarray) -> None:
+        basis, triangle = np.linalg.qr(X)
+        ordinary_residual = y - basis @ (basis.T @ y)
+        self.instrument_axes, self.correlations, axes = np.linalg.svd(Z.T @ basis)
+        self.directions = np.linalg.solve(triangle, axes.T)
+        """Columns b with orthonormal X b, from the most correlated with Z to the least."""
+        self.ordinary = self.directions @ (axes @ (basis.T @ y))
+        self.ordinary_loss = float(ordinary_residual @ ordinary_residual)
+        self.moments = self.instrument_axes.T @ (Z.T @ ordinary_residual)
+        self.rank = int((self.correlations > 1e-8).sum())
+
+    def coef(self, slack: float) -> np.ndarray:
+        """At slack 0 with too few instruments, this is the most predictive invariant solution."""
+        s = self.correlations[: self.rank]
+        gains = -s / (1 - s**2) if slack == np.inf else (1 - slack) * s / (slack + (1 - slack) * s**2)
+        return self.ordinary + self.directions[:, : self.rank] @ (gains * self.moments[: self.rank])
+
+    def curvature(self, slack: float) -> np.ndarray:
+        """The eigenvalues of ``X' (I - kappa M) X`` along ``directions``."""
+        squares = np.pad(self.correlations**2, (0, len(self.ordinary) - len(self.correlations)))
+        return slack + (1 - slack) * squares
+
+    @cached_property
+    def liml_slack(self) -> float:
+        """From the least canonical correlation of [X y] with Z; ``[X y]' M [X y]`` may well be singular."""
+        k, d = len(self.moments), len(self.ordinary)
+        if k <= d:
+            return 0.0
+        joint = np.column_stack([np.eye(k, d) * self.correlations, self.moments / self.ordinary_loss**0.5])
+        share = np.linalg.svd(joint, compute_uv=False)[-1] ** 2
+        return float(-share / (1 - share))

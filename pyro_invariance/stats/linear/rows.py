@@ -1,0 +1,119 @@
+"""The only code of the linear family that touches the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_invariance.inputs.dataset import Dataset
+from pyro_invariance.inputs.table import Table
+from pyro_invariance.stats.chunks import chunk_rows
+
+# Cross-products square the condition number. Up to this one they still give ten digits.
+_WORST_CONDITION = 1e5
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which columns hold what. The intercept, if any, is the first control."""
+
+    intercept: bool
+    controls: slice
+    instruments: slice
+    predictors: slice
+    names: tuple[str, ...]
+    origin: np.ndarray
+    """A typical row, which was subtracted from every row so that offsets cost no precision."""
+
+    @property
+    def width(self) -> int:
+        return len(self.origin)
+
+
+class Rows:
+    """The matrix ``[1, controls, instruments, X, y]``, shifted and weighted, in chunks."""
+
+    def __init__(self, data: Dataset, intercept: bool) -> None:
+        self.tables = [table for table in (data.controls, data.instruments, data.predictors) if table is not None]
+        self.response, self.weights = data.response, data.weights()
+        self.device = data.response.device
+        self.n = len(self.response) if self.weights is None else int(self.weights.count_nonzero())
+        names = [table.schema.design_names for table in self.tables]
+        end = intercept + sum(map(len, names))
+        first_predictor = end - len(names[-1])
+        first_instrument = first_predictor - len(names[-2])
+        self.origin = self.response.new_zeros(end + 1)
+        self.intercept = intercept
+        if intercept:
+            counted = slice(0, None, max(1, self.n // 15))
+            sample = self._assemble(counted if self.weights is None else self.weights.nonzero()[counted, 0])
+            self.origin[1:] = sample[:, 1:].median(0).values
+        self.layout = Layout(
+            intercept,
+            slice(0, first_instrument),
+            slice(first_instrument, first_predictor),
+            slice(first_predictor, end),
+            (*["intercept"] * intercept, *(name for part in names for name in part), "y"),
+            self.origin.cpu().numpy(),
+        )
+
+    def _assemble(self, rows: slice | Tensor) -> Tensor:
+        response = self.response[rows, None]
+        blocks = [_design(table, rows) for table in self.tables]
+        return torch.cat([*[torch.ones_like(response)] * self.intercept, *blocks, response], 1)
+
+    def chunks(self, among: Tensor | None = None) -> Iterator[tuple[slice | Tensor, Tensor]]:
+        """Pairs of row numbers and their values, of all rows or of those numbered in ``among``."""
+        step = max(chunk_rows(self.layout.width, self.device), 2 * self.layout.width)
+        everything = (slice(start, start + step) for start in range(0, len(self.response), step))
+        for rows in everything if among is None else among.split(step):
+            chunk = self._assemble(rows).sub_(self.origin)
+            yield rows, chunk if self.weights is None else chunk.mul_(self.weights[rows, None].sqrt())
+
+    def triangle(self, among: Tensor | None = None) -> np.ndarray:
+        """A square matrix with the same cross-products as the rows, which then stands in for them."""
+        width = self.layout.width
+        gram = self.origin.new_zeros(width, width)
+        for _, chunk in self.chunks(among):
+            gram.addmm_(chunk.T, chunk)
+        gram = gram.cpu()
+        lengths = gram.diagonal().sqrt()
+        if lengths.min() > 0 and lengths.max().isfinite():
+            correlation = gram / lengths / lengths[:, None]
+            spectrum = torch.linalg.eigvalsh(correlation)
+            if spectrum[0] * _WORST_CONDITION > spectrum[-1]:
+                return (torch.linalg.cholesky(correlation, upper=True) * lengths).numpy()
+        triangle = self.origin.new_zeros(width, width)
+        for _, chunk in self.chunks(among):
+            triangle = torch.linalg.qr(torch.cat([triangle, chunk]), mode="r").R
+        return triangle.cpu().numpy()
+
+    def scores(self, left: np.ndarray, right: np.ndarray, groups: Tensor | None) -> np.ndarray:
+        """``sum s s'`` for ``s = (row @ left) x (row @ right)``, first summed within any groups."""
+        first, second = (torch.tensor(side, device=self.device) for side in (left, right))
+        width = left.shape[1] * right.shape[1]
+        total = first.new_zeros(width if groups is None else int(groups.max()) + 1, width)
+        for rows, chunk in self.chunks():
+            products = ((chunk @ first)[:, :, None] * (chunk @ second)[:, None, :]).flatten(1)
+            if groups is None:
+                total.addmm_(products.T, products)
+            else:
+                total.index_add_(0, groups[rows], products)
+        return (total if groups is None else total.T @ total).cpu().numpy()
+
+    def group_errors(self, residuals: np.ndarray, groups: Tensor, among: Tensor) -> np.ndarray:
+        """The mean square of each column of ``rows @ residuals``, in each group that occurs ``among``."""
+        combinations = torch.tensor(residuals, device=self.device)
+        totals = combinations.new_zeros(int(groups.max()) + 1, combinations.shape[1])
+        for rows, chunk in self.chunks(among):
+            totals.index_add_(0, groups[rows], (chunk @ combinations).square_())
+        sizes = torch.bincount(groups[among], None if self.weights is None else self.weights[among], len(totals))
+        return (totals[sizes > 0] / sizes[sizes > 0, None]).cpu().numpy()
+
+
+def _design(table: Table, rows: slice | Tensor) -> Tensor:
+    return replace(table, values=table.values[rows]).design()
