@@ -6,6 +6,7 @@ import statistics
 import time
 
 import torch
+from threadpoolctl import threadpool_limits
 
 
 def options(description):
@@ -44,5 +45,9 @@ def row(*cells):
 
 
 def compare(label, ours, peer):
-    ours, peer = seconds(ours), seconds(peer)
+    """The peer gets the better of all BLAS threads and one, since on small inputs its threads can fight."""
+    ours = seconds(ours)
+    with threadpool_limits(1, user_api="blas"):
+        single = seconds(peer)
+    peer = min(single, seconds(peer))
     row(label, duration(ours), duration(peer), f"{peer / ours:,.1f}x")

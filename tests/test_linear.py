@@ -359,6 +359,7 @@ x, y, a = confounded_rows(60)
         (inv.KClass(), {"clusters": np.ones(60)}, "single value"),
         (inv.KClass(), {"sample_weight": x}, "sample_weight"),
         (inv.KClass(covariance="cluster"), {}, "clusters=labels"),
+        (inv.KClass(), {"instruments": np.random.default_rng(0).normal(size=(60, 6000))}, "limit is 5,000"),
         (inv.KClass("gmm"), {}, "kappa must be"),
         (inv.KClass(50), {}, "no minimum"),
         (inv.AnchorRegression(-1), {}, "gamma"),

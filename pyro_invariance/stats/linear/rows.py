@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,8 @@ from pyro_invariance.stats.chunks import chunk_rows
 
 # Cross-products square the condition number. Up to this one they still give ten digits.
 _WORST_CONDITION = 1e5
+_PARTS = 4
+MAX_COLUMNS = 5000
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,12 @@ class Rows:
         self.n = len(self.response) if self.weights is None else int(self.weights.count_nonzero())
         names = [table.schema.design_names for table in self.tables]
         end = intercept + sum(map(len, names))
+        if end > MAX_COLUMNS:
+            widest = max(self.tables, key=lambda table: len(table.schema.design_names))
+            raise ValueError(
+                f"The data has {end:,} columns once labels are dummies, most of them in {widest.argument}; "
+                f"the limit is {MAX_COLUMNS:,}. Merge categories or drop columns."
+            )
         first_predictor = end - len(names[-1])
         first_instrument = first_predictor - len(names[-2])
         self.origin = self.response.new_zeros(end + 1)
@@ -63,15 +72,20 @@ class Rows:
 
     def _assemble(self, rows: slice | Tensor) -> Tensor:
         response = self.response[rows, None]
-        blocks = [_design(table, rows) for table in self.tables]
-        return torch.cat([*[torch.ones_like(response)] * self.intercept, *blocks, response], 1)
+        columns = response.new_empty(len(self.origin), len(response))  # long columns multiply fastest
+        columns[: self.intercept] = 1
+        start = int(self.intercept)
+        for block in (*(_design(table, rows) for table in self.tables), response):
+            place = slice(start, start := start + block.shape[1])
+            torch.sub(block.T, self.origin[place, None], out=columns[place])
+        return columns.T
 
     def chunks(self, among: Tensor | None = None) -> Iterator[tuple[slice | Tensor, Tensor]]:
         """Pairs of row numbers and their values, of all rows or of those numbered in ``among``."""
-        step = max(chunk_rows(self.layout.width, self.device), 2 * self.layout.width)
+        step = _PARTS * max(chunk_rows(self.layout.width, self.device) // 2, self.layout.width // 4)
         everything = (slice(start, start + step) for start in range(0, len(self.response), step))
         for rows in everything if among is None else among.split(step):
-            chunk = self._assemble(rows).sub_(self.origin)
+            chunk = self._assemble(rows)
             yield rows, chunk if self.weights is None else chunk.mul_(self.weights[rows, None].sqrt())
 
     def triangle(self, among: Tensor | None = None) -> np.ndarray:
@@ -79,7 +93,9 @@ class Rows:
         width = self.layout.width
         gram = self.origin.new_zeros(width, width)
         for _, chunk in self.chunks(among):
-            gram.addmm_(chunk.T, chunk)
+            # A product with so small a result runs on one thread; a batch of them runs on all.
+            parts = chunk.T.reshape(width, math.gcd(len(chunk), _PARTS), -1).transpose(0, 1)
+            gram += (parts @ parts.mT).sum(0)
         gram = gram.cpu()
         lengths = gram.diagonal().sqrt()
         if lengths.min() > 0 and lengths.max().isfinite():
