@@ -26,19 +26,20 @@ def read_table(data: Any, argument: str, like: Schema | None = None) -> Table:
     """Read one argument, as the schema ``like`` if given. Gaps are kept; tensors keep device and graph."""
     if isinstance(data, Table):
         return data
+    table = _read_plain_numbers(data, argument) or _read_container(data, argument, like)
+    return table if like is None else table.conform(like)
+
+
+def _read_container(data: Any, argument: str, like: Schema | None) -> Table:
     wrapped = _wrap(data)
     if isinstance(wrapped, nw.LazyFrame):
         raise ValueError(f"{argument} is a lazy table. Collect it first.")
     if isinstance(wrapped, nw.DataFrame):
-        table = _read_frame(wrapped, argument, like)
-    elif isinstance(wrapped, nw.Series):
+        return _read_columns({column.name: column for column in wrapped.iter_columns()}, argument, like)
+    if isinstance(wrapped, nw.Series):
         named = isinstance(wrapped.name, str) and wrapped.name != ""
-        table = _read_columns({wrapped.name if named else 0: wrapped}, argument, like)
-    elif isinstance(data, Mapping):
-        table = _read_columns(data, argument, like)
-    else:
-        table = _read_array(data, argument)
-    return table if like is None else table.conform(like)
+        return _read_columns({wrapped.name if named else 0: wrapped}, argument, like)
+    return _read_columns(data, argument, like) if isinstance(data, Mapping) else _read_array(data, argument)
 
 
 def column_names(data: Any, argument: str) -> list[str]:
@@ -81,15 +82,20 @@ def _wrap(data: Any) -> Any:
     return nw.from_native(data, allow_series=True, pass_through=True)
 
 
-def _read_frame(frame: nw.DataFrame[Any], argument: str, like: Schema | None) -> Table:
-    names = frame.columns
-    if names and all(isinstance(name, str) for name in names):
-        types = frame.schema.dtypes()
-        # Plain numbers come out in one piece, often without a copy; nullable ones would come out as objects.
-        if all(kind.is_float() or kind.is_integer() for kind in types) and (array := frame.to_numpy()).dtype != object:
-            schema = Schema(tuple(names), (None,) * len(names), named=True)
-            return replace(_read_array(array, argument), schema=schema, index=nw.maybe_get_index(frame))
-    return _read_columns({column.name: column for column in frame.iter_columns()}, argument, like)
+def _read_plain_numbers(data: Any, argument: str) -> Table | None:
+    """A pandas frame or series of plain numbers, in one piece and often without a copy; else None."""
+    if nw.dependencies.is_pandas_dataframe(data):
+        names, types = data.columns.tolist(), data.dtypes.tolist()
+    elif nw.dependencies.is_pandas_series(data):
+        names, types = [data.name], [data.dtype]
+    else:
+        return None
+    if len(set(names)) < len(names) or not all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in types):
+        return None
+    table = _read_array(data.to_numpy(np.float64), argument)
+    named = any(isinstance(name, str) and name for name in names)
+    schema = Schema(tuple(map(str, names)), table.schema.levels, named=True) if named else table.schema
+    return Table(argument, table.values, schema, data.index)
 
 
 def _read_columns(columns: Mapping[Any, Any], argument: str, like: Schema | None) -> Table:

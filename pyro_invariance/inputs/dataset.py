@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -39,7 +40,7 @@ def read_rows(
     tables = [table.to(torch.device(device)) for table in tables]
     given = len(tables[0])
     # A sum is finite only if all its terms are, and needs no mask the size of the data.
-    if flawed := [table for table in tables if not table.values.sum().isfinite()]:
+    if flawed := [table for table in tables if not math.isfinite(table.values.detach().sum())]:
         if missing != "drop":
             raise ValueError(_describe_gaps(flawed[0], can_drop=missing is not None))
         complete = torch.stack([table.values.isfinite().all(1) for table in flawed]).all(0)
@@ -70,8 +71,8 @@ def constant_columns(values: Tensor) -> Tensor:
 
 
 def _is_constant(values: Tensor) -> bool:
-    # The first rows nearly always settle it.
-    return all(bool(constant_columns(rows).all()) for rows in (values[:64], values))
+    first, last = float(values[0, 0]), float(values[-1, 0])  # these two nearly always settle it
+    return math.isclose(first, last) and all(bool(constant_columns(rows).all()) for rows in (values[:64], values))
 
 
 def require_varying_instruments(instruments: Table) -> None:

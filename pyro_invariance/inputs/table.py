@@ -54,7 +54,7 @@ class Table:
         return self.values.shape[0]
 
     def to(self, device: torch.device) -> Table:
-        return replace(self, values=self.values.to(device))
+        return self if self.values.device == device else replace(self, values=self.values.to(device))
 
     def take(self, rows: Tensor) -> Table:
         """The given rows, without the categories that no longer occur."""

@@ -19,12 +19,9 @@ def coefficient_covariance(
     path, n, p = data.path, data.n, data.c + data.d
     residual = data.residual(path.coef(slack))
     # How the coefficients respond to a unit step along each orthonormal control, and each of X's directions.
-    response = np.block(
-        [
-            [data.control_coef(-data.controls), data.control_coef(-data.predictors @ path.directions)],
-            [np.zeros((data.d, data.c)), path.directions],
-        ]
-    )
+    response = np.zeros((p, p))
+    response[: data.c] = data.control_coef(-np.hstack([data.controls, data.predictors @ path.directions]))
+    response[data.c :, data.c :] = path.directions
     curvature = np.concatenate([np.ones(data.c), path.curvature(slack)])
     if rows is None:
         variance = np.square(data.values(residual)).sum() / (n - p)

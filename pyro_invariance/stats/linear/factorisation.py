@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg.lapack import dtrtri
 
-from pyro_invariance.stats.linear.rows import Layout
+from pyro_invariance.stats.linear.rows import Layout, is_well_conditioned
 from pyro_invariance.stats.projection import (
     RANK_TOLERANCE,
     require_free_instruments,
@@ -39,11 +40,15 @@ class Factorisation:
 
         self.c, self.d = layout.controls.stop, layout.predictors.stop - layout.predictors.start
         require_spare_rows(n, self.c, "the controls")
-        self.controls = self._basis(self._units[:, layout.controls])
+        # With no redundant column, the triangle's inverse already holds both bases.
+        self._independent = bool(varies.all()) and is_well_conditioned(triangle)
+        inverse = dtrtri(triangle)[0] if self._independent else None
+        self.controls = self._basis(self._units[:, layout.controls]) if inverse is None else inverse[:, layout.controls]
         if self.controls.shape[1] < self.c:
             self.require_independent_regressors()
         free = columns - self.controls @ (self.values(self.controls).T @ self.values(columns))
-        self.instruments = self._basis(free[:, layout.instruments] / self.spread[layout.instruments])
+        place = layout.instruments
+        self.instruments = self._basis(free[:, place] / self.spread[place]) if inverse is None else inverse[:, place]
         self.predictors, self.response = free[:, layout.predictors], free[:, -1]
         self.k = self.instruments.shape[1]
         require_free_instruments(layout.names[layout.instruments], self.k)
@@ -73,7 +78,7 @@ class Factorisation:
         """The path with ``ridge * sum (b_j * length of centred x_j)^2`` added to the loss."""
         X, y, Z = self.with_ridge(ridge)
         scale = self.spread[self.layout.predictors]
-        if not ridge and np.linalg.svd(X / scale, compute_uv=False)[-1] <= RANK_TOLERANCE:
+        if not (ridge or self._independent) and np.linalg.svd(X / scale, compute_uv=False)[-1] <= RANK_TOLERANCE:
             self.require_independent_regressors()
         path = KClassPath(X, y, Z)
         if path.ordinary_loss <= (1e-7 * self.spread[-1]) ** 2:

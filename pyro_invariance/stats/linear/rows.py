@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.linalg.lapack import dpotrf, dtrtri
 from torch import Tensor
 
 from pyro_invariance.inputs.dataset import Dataset
@@ -15,7 +16,7 @@ from pyro_invariance.inputs.table import Table
 from pyro_invariance.stats.chunks import chunk_rows
 
 # Cross-products square the condition number. Up to this one they still give ten digits.
-_WORST_CONDITION = 1e5
+_WORST_CONDITION = 1e3
 _PARTS = 4
 MAX_COLUMNS = 5000
 
@@ -30,7 +31,7 @@ class Layout:
     predictors: slice
     names: tuple[str, ...]
     origin: np.ndarray
-    """A typical row, which was subtracted from every row so that offsets cost no precision."""
+    """One of the rows, which was subtracted from every row so that offsets cost no precision."""
 
     @property
     def width(self) -> int:
@@ -55,12 +56,12 @@ class Rows:
             )
         first_predictor = end - len(names[-1])
         first_instrument = first_predictor - len(names[-2])
-        self.origin = self.response.new_zeros(end + 1)
         self.intercept = intercept
+        self.origin = self.response.new_zeros(end + 1)
         if intercept:
-            counted = slice(0, None, max(1, self.n // 15))
-            sample = self._assemble(counted if self.weights is None else self.weights.nonzero()[counted, 0])
-            self.origin[1:] = sample[:, 1:].median(0).values
+            first = 0 if self.weights is None else int(self.weights.argmax())
+            row = slice(first, first + 1)
+            torch.cat([*(_design(table, row)[0] for table in self.tables), self.response[row]], out=self.origin[1:])
         self.layout = Layout(
             intercept,
             slice(0, first_instrument),
@@ -96,13 +97,9 @@ class Rows:
             # A product with so small a result runs on one thread; a batch of them runs on all.
             parts = chunk.T.reshape(width, math.gcd(len(chunk), _PARTS), -1).transpose(0, 1)
             gram += (parts @ parts.mT).sum(0)
-        gram = gram.cpu()
-        lengths = gram.diagonal().sqrt()
-        if lengths.min() > 0 and lengths.max().isfinite():
-            correlation = gram / lengths / lengths[:, None]
-            spectrum = torch.linalg.eigvalsh(correlation)
-            if spectrum[0] * _WORST_CONDITION > spectrum[-1]:
-                return (torch.linalg.cholesky(correlation, upper=True) * lengths).numpy()
+        factor, failure = dpotrf(gram.cpu().numpy())
+        if not failure and is_well_conditioned(factor):
+            return factor
         triangle = self.origin.new_zeros(width, width)
         for _, chunk in self.chunks(among):
             triangle = torch.linalg.qr(torch.cat([triangle, chunk]), mode="r").R
@@ -131,5 +128,12 @@ class Rows:
         return (totals[sizes > 0] / sizes[sizes > 0, None]).cpu().numpy()
 
 
+def is_well_conditioned(triangle: np.ndarray) -> bool:
+    """Whether, with columns of length one, no combination of them comes near zero."""
+    inverse, failure = dtrtri(triangle)
+    with np.errstate(all="ignore"):
+        return not failure and bool(np.square(triangle).sum(0) @ np.square(inverse).sum(1) < _WORST_CONDITION**2)
+
+
 def _design(table: Table, rows: slice | Tensor) -> Tensor:
-    return replace(table, values=table.values[rows]).design()
+    return Table(table.argument, table.values[rows], table.schema).design()
