@@ -107,6 +107,14 @@ def test_the_rank_of_random_linear_models_is_the_exact_one(seed):
     np.testing.assert_allclose(moments @ found.unidentified_directions.T, 0, atol=0.05)
 
 
+def test_each_category_of_an_instrument_counts():
+    def model():
+        a, h = pyro.sample("A", dist.Categorical(torch.ones(3))), noisy("H", 0.0)
+        noisy("Y", noisy("X1", h + (a == 1)) + noisy("X2", h + (a == 2)) + h)
+
+    assert report(inv.SCM(model, "H"), ["X1", "X2"], "A").rank == 2
+
+
 def test_as_many_instruments_as_predictors_need_not_give_full_rank():
     def model():
         a = pyro.sample("A", Normal(torch.zeros(2), 1.0).to_event(1)).sum(-1, keepdim=True)

@@ -59,6 +59,7 @@ def test_every_container_gives_the_same_fit(kind):
 LABELS = {
     "list": np.ndarray.tolist,
     "padded": lambda labels: [f" {label}" if i % 2 else label for i, label in enumerate(labels)],
+    "composed and decomposed": lambda labels: [label + ("\u00e9", "e\u0301")[i % 2] for i, label in enumerate(labels)],
     "pandas": pd.Series,
     "pandas categorical": lambda labels: pd.Series(pd.Categorical(labels, ["mid", "unused", "low", "high"])),
     "polars": pl.Series,

@@ -77,14 +77,36 @@ class KClass(InstrumentalEstimator):
         kind, groups = self._prepare_inference(data, rows)
         factors = self._factors
         self._keep(data, factors.path.coef(slack), "fixed")
-        self.kappa_ = 1 - slack
-        self.std_errors_ = self.control_std_errors_ = self.intercept_std_error_ = None
-        if self._causal or slack == 1:
-            covariance, self._df = coefficient_covariance(factors, slack, None if kind == "classical" else rows, groups)
-            errors = np.sqrt(covariance.diagonal().clip(min=0))
-            intercept, self.control_std_errors_, self.std_errors_ = np.split(errors, [rows.intercept, factors.c])
-            self.intercept_std_error_ = float(intercept[0]) if rows.intercept else None
+        self.kappa_, self._fitted_slack = 1 - slack, slack
+        # Classical errors need no rows, so they wait until they are asked for.
+        self._sandwich = None
+        if kind != "classical" and self._has_errors:
+            self._sandwich = coefficient_covariance(factors, slack, rows, groups)
         return self
+
+    @property
+    def _has_errors(self) -> bool:
+        check_is_fitted(self)
+        return self._causal or self._fitted_slack == 1
+
+    def _errors(self) -> tuple[np.ndarray, int]:
+        """In the order of the predictors, the controls and any intercept; and their degrees of freedom."""
+        factors = self._factors
+        covariance, df = self._sandwich or coefficient_covariance(factors, self._fitted_slack, None, None)
+        parts = np.split(np.sqrt(covariance.diagonal().clip(min=0)), [factors.layout.intercept, factors.c])
+        return np.concatenate(parts[::-1]), df
+
+    @property
+    def std_errors_(self) -> np.ndarray | None:
+        return self._errors()[0][: len(self.coef_)] if self._has_errors else None
+
+    @property
+    def control_std_errors_(self) -> np.ndarray | None:
+        return self._errors()[0][len(self.coef_) :][: len(self.control_coef_)] if self._has_errors else None
+
+    @property
+    def intercept_std_error_(self) -> float | None:
+        return float(self._errors()[0][-1]) if self._has_errors and self._factors.layout.intercept else None
 
     def _slack(self) -> tuple[float, bool]:
         """1 - kappa, and whether it estimates the causal effect."""
@@ -111,31 +133,26 @@ class KClass(InstrumentalEstimator):
 
     def conf_int(self, alpha: float = 0.05) -> np.ndarray:
         """Wald intervals of shape (d, 2). With weak instruments they cover too rarely: use :meth:`conf_set`."""
-        check_is_fitted(self)
-        if self.std_errors_ is None:
+        if not self._has_errors:
             raise ValueError(
                 f"kappa={self.kappa!r} does not estimate the causal effect, so it has no standard errors. "
                 "Use conf_set() for the causal effect."
             )
-        return self._interval(self.coef_, self.std_errors_, require_number("alpha", alpha, below=1))
+        return self._intervals(require_number("alpha", alpha, below=1))[: len(self.coef_)]
 
-    def _interval(self, coef: np.ndarray, errors: np.ndarray, alpha: float) -> np.ndarray:
-        return coef[:, None] + np.outer(errors, [1, -1]) * stdtrit(self._df, alpha / 2)
+    def _intervals(self, alpha: float) -> np.ndarray:
+        errors, df = self._errors()
+        return self._terms()[1][:, None] + np.outer(errors, [1, -1]) * stdtrit(df, alpha / 2)
 
     def summary(self) -> Summary:
         """A regression table, Anderson-Rubin sets, diagnostics, and what may be concluded."""
-        check_is_fitted(self)
         terms = None
-        if self.std_errors_ is not None and self.control_std_errors_ is not None:
-            names, coef = self._terms()
-            intercept = [] if self.intercept_std_error_ is None else [self.intercept_std_error_]
-            errors = np.concatenate([self.std_errors_, self.control_std_errors_, intercept])
+        if self._has_errors:
+            (names, coef), (errors, df) = self._terms(), self._errors()
             t = coef / errors
-            columns = names, coef, errors, t, 2 * stdtr(self._df, -abs(t)), *self._interval(coef, errors, 0.05).T
-            terms = [
-                ("term", "coefficient", "std. error", "t", "p-value", "2.5%", "97.5%"),
-                *zip(*columns, strict=True),
-            ]
+            columns = names, coef, errors, t, 2 * stdtr(df, -abs(t)), *self._intervals(0.05).T
+            header = "term", "coefficient", "std. error", "t", "p-value", "2.5%", "97.5%"
+            terms = [header, *zip(*columns, strict=True)]
         diagnosis = self.diagnostics_
         if not self._causal:
             meaning = "These coefficients describe a prediction. They are not causal unless nothing confounds X and y."

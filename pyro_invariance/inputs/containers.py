@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import re
+import unicodedata
 import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -207,7 +208,7 @@ def _read_objects(cells: np.ndarray, argument: str, name: str, categorical: bool
 def _clean(cell: Hashable) -> Hashable:
     """The label that a cell stands for, or None for a gap."""
     if isinstance(cell, str):
-        return str(cell).strip() or None
+        return unicodedata.normalize("NFKC", cell).strip() or None
     return None if type(cell).__name__ == "NAType" or cell != cell else cell
 
 
@@ -226,8 +227,8 @@ def _refuse_ambiguous_labels(levels: Levels, where: str) -> None:
         )
     spellings: dict[str, Hashable] = {}
     for label in levels:
-        if (other := spellings.setdefault(str(label).casefold(), label)) != label:
+        if (other := spellings.setdefault(str(label).casefold().rstrip("."), label)) != label:
             raise ValueError(
-                f"{where} has the labels {other!r} and {label!r}, which differ only in case or type. Use one "
+                f"{where} has the labels {other!r} and {label!r}, which differ only in case, type or a last dot. Use one "
                 "spelling, or give the column a categorical type if they are different categories."
             )

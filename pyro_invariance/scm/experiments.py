@@ -50,6 +50,14 @@ class Experiments:
     def columns(self, names: Sequence[str], data: Mapping[str, Tensor] | None = None) -> dict[str, Tensor] | None:
         return {name: (data or self.data)[name] for name in names} or None
 
+    def with_dummies(self, names: Sequence[str]) -> dict[str, Tensor] | None:
+        """The simulated columns, where the numbers of a categorical site stand for its categories."""
+        columns = self.columns(names)
+        for name, value in (columns or {}).items():
+            if columns and value.ndim == 1 and value.dtype == torch.int64 and len(levels := value.unique()) <= 100:
+                columns[name] = value[:, None] == levels[1:] if len(levels) > 1 else value
+        return columns
+
     def _matrix(self, names: Sequence[str], data: Mapping[str, Tensor]) -> Tensor:
         return read_table(self.columns(names, data), "X").values
 

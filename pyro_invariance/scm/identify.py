@@ -141,7 +141,8 @@ def identify(
     reasons = _graphical_faults({**traced, **given}, roles)
 
     experiments = Experiments(scm, roles, n, seed)
-    X, instrument_values, control_values = (experiments.columns(names) for names in roles[1:])
+    X = experiments.columns(roles.predictors)
+    instrument_values, control_values = map(experiments.with_dummies, (roles.instruments, roles.controls))
     # The rank does not involve the response, which may be an exact function of the predictors.
     noise = np.random.default_rng(seed).normal(size=n)
     diagnosis = diagnose(X, noise, instrument_values, control_values, alpha=_RANK_LEVEL)
