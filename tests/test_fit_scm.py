@@ -116,6 +116,7 @@ def test_a_network_learns_the_nonlinear_effect_in_any_units(unit):
 
     network = mlp()
     scm = model(lambda x: network(x[..., None])[..., 0])
+    inv.Trainer(weight=0).fit_scm(scm, model(torch.neg).sample(500, seed=1), "Y", "A")  # must leave no trace
     fit = inv.Trainer().fit_scm(scm, model(truth).sample(4000, seed=0), "Y", "A")
     grid = unit * torch.linspace(8, 12, 5)
     means = torch.stack([scm.do({"X": x}).sample(20_000, seed=0)["Y"].mean() for x in grid])

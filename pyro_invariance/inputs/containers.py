@@ -229,6 +229,6 @@ def _refuse_ambiguous_labels(levels: Levels, where: str) -> None:
     for label in levels:
         if (other := spellings.setdefault(str(label).casefold().rstrip("."), label)) != label:
             raise ValueError(
-                f"{where} has the labels {other!r} and {label!r}, which differ only in case, type or a last dot. Use one "
-                "spelling, or give the column a categorical type if they are different categories."
+                f"{where} has the labels {other!r} and {label!r}, which look like one label. Use one spelling, "
+                "or give the column a categorical type if they are different categories."
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from difflib import get_close_matches
 from typing import Any, TypeAlias
 
@@ -13,6 +14,11 @@ import torch
 from pyro_invariance.inputs.table import listed
 
 Device: TypeAlias = str | torch.device | None
+
+
+def as_default(device: torch.device) -> AbstractContextManager[Any]:
+    """Make other people's code create its tensors here. Entering a device slows every call, so skip it if set."""
+    return nullcontext() if torch.get_default_device() == device else device
 
 
 def require_choice(name: str, value: Any, allowed: Sequence[Any]) -> None:

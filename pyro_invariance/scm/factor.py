@@ -8,7 +8,7 @@ import pyro
 from pyro.poutine.runtime import get_plates
 from torch import Tensor
 
-from pyro_invariance.inputs.settings import require_number
+from pyro_invariance.inputs.settings import as_default, require_number
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
 from pyro_invariance.scm.pyro_internals import PARTICLE_PLATES
 
@@ -65,5 +65,5 @@ def invariance_factor(
                 "Pass one residual per row, with the rows last."
             )
         value = value.reshape(-1, *[1] * (depth - 1))
-    with value.device:  # Pyro validates the factor's empty value on the default device
+    with as_default(value.device):  # Pyro validates the factor's empty value on the default device
         pyro.factor(name, -bound.n * weight / 2 * value, has_rsample=True)

@@ -13,7 +13,7 @@ from pyro.poutine.messenger import Messenger
 from torch import nn
 
 from pyro_invariance.inputs.seeding import seeded
-from pyro_invariance.inputs.settings import Device, require_known
+from pyro_invariance.inputs.settings import Device, as_default, require_known
 from pyro_invariance.scm.handlers import OwnParameters, Probe
 from pyro_invariance.scm.pyro_internals import empty_handler_stack, module_context, without_handlers
 from pyro_invariance.scm.sites import Site
@@ -66,8 +66,7 @@ class Program:
             own_parameters = OwnParameters(store.get_state())
             stack.enter_context(store.scope(self.store))
             stack.enter_context(evaluation_mode(self.modules))
-            if torch.get_default_device() != self.device:
-                stack.enter_context(self.device)
+            stack.enter_context(as_default(self.device))
             for handler in (own_parameters, *handlers):
                 stack.enter_context(handler)
             if self.row_dim is not None:

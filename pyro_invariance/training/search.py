@@ -105,6 +105,8 @@ class Search:
         problem.bound  # noqa: B018  (bad instruments are refused before any training)
         if problem.is_network:
             self.holdout = Holdout(problem, self.solver, self._report, self.decay)
+            if self.goal == "causal":
+                self.holdout.relax()  # shrinking helps a prediction, but biases an effect
             start, path.decay, path.reference = self.holdout.parameters, self.holdout.decay, self.holdout.loss
         else:
             rough = Objective(problem, problem.loss_of_constant, 0.0, path.decay / len(problem), 1.0)
@@ -159,7 +161,9 @@ class Search:
             return Outcome(ordinary, "unconstrained")
         for candidate in preferred:
             if not self.path.is_inflated(candidate):
-                return Outcome(candidate, "unconstrained" if ordinary in preferred else "invariant")
+                early = self.goal == "causal" and candidate.strength < self._top / 3
+                reason = "Greater weights only added noise or failed the test, so it leans towards the ordinary fit."
+                return Outcome(candidate, "unconstrained" if ordinary in preferred else "invariant", reason * early)
         reason = "The only fits that pass do so by adding variation that is unrelated to the instruments."
         return Outcome(self._fallback(), "rejected", reason if preferred else "")
 
@@ -181,4 +185,5 @@ class Search:
         if passed:
             return outcome
         reason = f"The network passes on the rows it trains on, but not on others (p = {self.holdout_p_value:.2g})."
-        return Outcome(self._fallback(), "rejected", reason)
+        # The fits that fail on the training rows are those that lean towards the ordinary one.
+        return Outcome(outcome.chosen if self.goal == "causal" else self._fallback(), "rejected", reason)

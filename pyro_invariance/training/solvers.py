@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyro_invariance.inputs.settings import as_default
 from pyro_invariance.training.lbfgs import Iterate, descend
 from pyro_invariance.training.problem import Objective
 
@@ -83,7 +84,7 @@ class Stepwise:
         patience = max(3, 40 // len(self._batches(objective)))
         milestone, stalled, halvings, improved = least, 0, 0, False
         for _ in range(self.epochs or _MAX_EPOCHS):
-            with _dropout_on(objective.problem.function), torch.device("cpu"):
+            with _dropout_on(objective.problem.function), as_default(start.device):
                 for rows in self._batches(objective):
                     optimizer.step(partial(_backward, objective, rows))  # type: ignore[arg-type]
             value = _checked_value(objective)
