@@ -9,7 +9,7 @@ from timing import duration, header, options, row
 
 import pyro_invariance as inv
 
-SEEDS = range(1000, 1040)
+SEEDS = range(5000, 5040)
 
 
 def spread_design(phi, f, mean_shift, binary):
