@@ -79,6 +79,11 @@ def test_no_n_by_n_matrix_is_formed(rng, law):
     assert n <= seen.cells <= 200 * n
 
 
+def test_quadratic_work_on_very_many_rows_is_refused(rng):
+    with pytest.raises(ValueError, match="limit is 200,000"):
+        inv.hsic(rng.normal(size=(250_000, 8)), rng.normal(size=250_000))
+
+
 def test_null_mean_and_variance_are_those_of_all_pairings():
     left, right = torch.randn(6, 2, dtype=torch.float64).exp(), torch.randn(6, 3, dtype=torch.float64)
     statistics = [cross_product_and_law([(left[list(order)], right)])[0] for order in itertools.permutations(range(6))]

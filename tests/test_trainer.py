@@ -117,12 +117,13 @@ def test_drowning_the_dependence_in_an_irrelevant_predictor_is_rejected(seed):
     assert fit.loss < 2 * fit.path[0].loss
 
 
-def test_memorising_the_rows_is_rejected(rng):
+@pytest.mark.parametrize("penalty", [moments, Covariance()], ids=["built in", "permutation test"])
+def test_memorising_the_rows_is_rejected(rng, penalty):
     a, noise = rng.normal(size=(2, 400))
     network = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 1))
     with pytest.warns(inv.NotInvariantWarning, match="not on others"):
-        fit = inv.Trainer(moments, weight_decay=1e-3).fit(network, rng.normal(size=(400, 20)), a + noise, a)
-    assert fit.holdout_p_value < 1e-3
+        fit = inv.Trainer(penalty, weight_decay=1e-3).fit(network, rng.normal(size=(400, 20)), a + noise, a)
+    assert fit.holdout_p_value <= 0.005
 
 
 @pytest.mark.filterwarnings("ignore::pyro_invariance.NotInvariantWarning")

@@ -20,7 +20,8 @@ from pyro_invariance.penalties.landmarks import Landmarks
 from pyro_invariance.stats.chunks import chunk_rows
 
 _TOLERANCE = 1e-12
-_PAIRWISE_ROWS = 600
+MAX_PAIRWISE_ROWS = 200_000
+_FEW_ROWS = 600
 _PAIR_COST = 20  # of one pair of stragglers, in multiplications of features
 
 
@@ -30,9 +31,14 @@ class _KernelMatrix:
         self.rows = rows
         self.features = rows.codes.new_empty(n, 0)
         self.stragglers = rows.codes.new_ones(n, dtype=torch.bool)
-        if n > _PAIRWISE_ROWS and (landmarks := _cheapest_landmarks(rows)):
+        if n > _FEW_ROWS and (landmarks := _cheapest_landmarks(rows)):
             self.features = landmarks.features(rows)
             self.stragglers = 1 - torch.linalg.vector_norm(self.features, dim=1).square() > _TOLERANCE
+        if (count := int(self.stragglers.sum())) > MAX_PAIRWISE_ROWS:
+            raise ValueError(
+                f"The kernel matrix has no low rank, so exact HSIC would compare {count:,} rows pair by pair; the "
+                f"limit is {MAX_PAIRWISE_ROWS:,}. Use a subsample or a wider bandwidth, or hsic_test or HSICPenalty."
+            )
 
 
 def _cheapest_landmarks(rows: KernelRows) -> Landmarks | None:

@@ -98,6 +98,6 @@ class Holdout:
         edge = min((fit.loss for fit in path.candidates if fit.p_value >= alpha), default=0.0)
         best = 0.0
         for candidate in reversed(path.candidates):
-            if best < level and (candidate.loss <= 1.5 * edge or not path.is_inflated(candidate)):
+            if best <= level and (candidate.loss <= 1.5 * edge or not path.is_inflated(candidate)):
                 best = max(best, p_value(candidate))
-        return best, best >= level
+        return best, best > level  # strictly, since 199 permutations can only just reach the default level
