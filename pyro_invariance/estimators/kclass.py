@@ -166,4 +166,6 @@ class KClass(InstrumentalEstimator):
             "kappa": f"{self.kappa_:.8g}" + (f" ({self.kappa})" if isinstance(self.kappa, str) else ""),
             **self._inference_facts(),
         }
-        return self._summarise("K-class", facts, self._inference_tables(), [meaning, *diagnosis.findings()], terms)
+        return self._summarise(
+            "K-class", facts, self._inference_tables(diagnosis), [meaning, *diagnosis.findings()], terms
+        )

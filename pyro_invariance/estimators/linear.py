@@ -40,6 +40,8 @@ class LinearEstimator(Estimator):
         data = Dataset.read(X, y, instruments, controls, missing=self.missing, device=self.device, **extras)
         rows = Rows(data, bool(self.fit_intercept))
         self._factors = Factorisation(rows.triangle(), rows.layout, rows.n)
+        # The classical test refers _scale |P r|^2 / |r|^2 to a chi-square law with _df degrees of freedom.
+        self._scale, self._df = float(self._factors.residual_df), self._factors.k
         return data, rows
 
     def _keep(self, data: Dataset, coef: np.ndarray, status: Status) -> None:
@@ -58,7 +60,7 @@ class LinearEstimator(Estimator):
         if self._robust:
             return float(chdtrc(factors.k, self._robust.statistic(self._robust.residual(coef))[0]))
         explained, total = factors.sums_of_squares(coef)
-        return float(chdtrc(factors.k, factors.residual_df * explained / total))
+        return float(chdtrc(self._df, self._scale * explained / total))
 
     @property
     def _level(self) -> float:
@@ -170,10 +172,10 @@ class InstrumentalEstimator(LinearEstimator):
     def _inference_facts(self) -> dict[str, str]:
         return {"covariance": self._covariance + (f" ({self._n_clusters} clusters)" if self._n_clusters else "")}
 
-    def _inference_tables(self) -> list[Any]:
+    def _inference_tables(self, diagnosis: Diagnosis) -> list[Any]:
         sets = [(name, _describe_set(self.conf_set(position))) for position, name in enumerate(self.coef_names_)]
         heading = ("causal effect of", f"{100 * (1 - self._level):g}% Anderson-Rubin set")
-        return [[heading, *sets], *self.diagnostics_.tables()]
+        return [[heading, *sets], *diagnosis.tables()]
 
 
 def _describe_set(intervals: Intervals) -> str:

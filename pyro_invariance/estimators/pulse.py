@@ -6,7 +6,7 @@ import warnings
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import chdtrc, chdtri
+from scipy.special import chdtri
 from sklearn.utils.validation import check_is_fitted
 
 from pyro_invariance.estimators.linear import InstrumentalEstimator
@@ -87,7 +87,6 @@ class PULSE(InstrumentalEstimator):
         data, rows = self._read(X, y, instruments, controls, sample_weight=sample_weight, clusters=clusters)
         self._prepare_inference(data, rows)
         factors = self._factors
-        self._scale, self._df = float(factors.residual_df), factors.k
         if self.convention != "pulse_excluded_df":
             if self._robust:
                 raise ValueError(f"convention={self.convention!r} has no robust form. Use the default convention.")
@@ -108,12 +107,6 @@ class PULSE(InstrumentalEstimator):
     @property
     def _level(self) -> float:
         return self._alpha
-
-    def _p_value(self, coef: np.ndarray) -> float:
-        if self._robust:
-            return super()._p_value(coef)
-        explained, total = self._factors.sums_of_squares(coef)
-        return float(chdtrc(self._df, self._scale * explained / total))
 
     def _search(self) -> tuple[float, Status]:
         path = self._factors.path
@@ -148,4 +141,5 @@ class PULSE(InstrumentalEstimator):
             **self._inference_facts(),
         }
         meaning = f"{MEANINGS[self.status_]} {_FALLBACK if self.status_ == 'rejected' else PREDICTION_ONLY}"
-        return self._summarise("PULSE", facts, self._inference_tables(), [meaning, *self.diagnostics_.findings()])
+        diagnosis = self.diagnostics_
+        return self._summarise("PULSE", facts, self._inference_tables(diagnosis), [meaning, *diagnosis.findings()])

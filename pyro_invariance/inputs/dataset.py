@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -176,5 +176,9 @@ def answer_like(result: Tensor, *arguments: Any) -> Any:
     tensors = given_tensors(*arguments)
     if not tensors:
         return result.detach().cpu().numpy()
+    return result.to(tensors[0].device, widest_float(tensors, default=result.dtype))
+
+
+def widest_float(tensors: Iterable[Tensor], default: torch.dtype) -> torch.dtype:
     floating = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
-    return result.to(tensors[0].device, max(floating, key=lambda dtype: dtype.itemsize, default=result.dtype))
+    return max(floating, key=lambda dtype: dtype.itemsize, default=default)

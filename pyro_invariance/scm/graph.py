@@ -4,8 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
+from pyro_invariance.inputs.settings import as_names, require_known
+
 Graph = Mapping[str, Sequence[str]]
 """The parents of each node."""
+
+
+def read_graph(graph: Graph, sites: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """Parents that a user states, once every name is known to be a site."""
+    stated = {child: tuple(as_names(parents)) for child, parents in graph.items()}
+    for child, parents in stated.items():
+        require_known("graph", (child, *parents), sites)
+    return stated
 
 
 def ancestors(graph: Graph, *names: str) -> set[str]:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyro_invariance.inputs.seeding import resolve_seed
-from pyro_invariance.inputs.settings import as_names, require_count, require_known
+from pyro_invariance.inputs.settings import as_names, require_count
 from pyro_invariance.report.summary import Report, Summary, summarise
 from pyro_invariance.scm.equations import Equations
 from pyro_invariance.scm.experiments import Experiments, Roles
-from pyro_invariance.scm.graph import Graph, ancestors, open_path
-from pyro_invariance.scm.model import SCM
+from pyro_invariance.scm.graph import Graph, ancestors, open_path, read_graph
+from pyro_invariance.scm.model import SCM, require_scm
 from pyro_invariance.stats.linear.diagnosis import diagnose, directions_table
 
 # Simulated rows are cheap, so the rank tests can afford to raise almost no false alarms.
@@ -129,13 +129,10 @@ def identify(
     >>> report.valid_instruments, report.rank, report.identified, report.identified_by_independence
     (True, 1, False, False)
     """
-    if not isinstance(scm, SCM):
-        raise ValueError(f"scm must be an SCM, but got {scm!r}. Wrap the model: SCM(model, hidden=[...]).")
+    require_scm(scm)
     roles = Roles(response, as_names(predictors), as_names(instruments), as_names(controls))
     roles.require_in(scm)
-    given = {child: as_names(parents) for child, parents in (graph or {}).items()}
-    for child, parents in given.items():
-        require_known("graph", [child, *parents], scm.sites)
+    given = read_graph(graph or {}, scm.sites)
     n, seed = require_count("n", n, least=100), resolve_seed(seed)
     traced, notes = _checked_graph(scm)
     reasons = _graphical_faults({**traced, **given}, roles)

@@ -15,7 +15,7 @@ from torch.distributions import Distribution
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, as_names, require_count, require_known
 from pyro_invariance.scm.equations import Equations
-from pyro_invariance.scm.graph import Graph
+from pyro_invariance.scm.graph import Graph, read_graph
 from pyro_invariance.scm.handlers import copy_parameters
 from pyro_invariance.scm.interventions import Mechanism, Simulation, as_numbers, is_shift
 from pyro_invariance.scm.program import Program
@@ -69,12 +69,8 @@ class SCM:
         self.equations = Equations(self.program)
         self.hidden = tuple(as_names(hidden))
         self.interventions: dict[str, tuple[Any, ...]] = {}
-        self.given_graph = {
-            child: tuple(as_names(parents)) for child, parents in {**_declared_graph(model), **(graph or {})}.items()
-        }
         require_known("hidden", self.hidden, self.sites)
-        for child, parents in self.given_graph.items():
-            require_known("graph", (child, *parents), self.sites)
+        self.given_graph = read_graph({**_declared_graph(model), **(graph or {})}, self.sites)
         for name in self.program.own_targets:
             self.equations.require_reachable(name)
         if self.program.one_row:
@@ -226,6 +222,11 @@ class SCM:
 
     def __repr__(self) -> str:
         return f"SCM(sites={list(self.sites)}, hidden={list(self.hidden)}, do={list(self.interventions)})"
+
+
+def require_scm(scm: Any) -> None:
+    if not isinstance(scm, SCM):
+        raise ValueError(f"scm must be an SCM, but got {scm!r}. Wrap the model: SCM(model, hidden=[...]).")
 
 
 def _declared_graph(model: Any) -> Graph:

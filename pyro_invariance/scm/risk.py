@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_invariance.inputs.containers import read_table
+from pyro_invariance.inputs.dataset import widest_float
 from pyro_invariance.scm.program import evaluation_mode
 
 
@@ -58,8 +59,7 @@ def _matrix(sites: dict[str, Tensor], fitted_names: Sequence[str]) -> Tensor:
     values, names = table.values, table.schema.names
     if sorted(fitted_names) == sorted(names):
         values = values[:, [names.index(name) for name in fitted_names]]
-    floating = [value.dtype for value in sites.values() if value.is_floating_point()]
-    return values.to(max(floating, key=lambda dtype: dtype.itemsize, default=torch.get_default_dtype()))
+    return values.to(widest_float(sites.values(), default=torch.get_default_dtype()))
 
 
 def mean_loss(

@@ -61,9 +61,8 @@ class Holdout:
         """The ordinary fit, its training loss, and its loss on each fold of the held-out rows."""
         objective = Objective(self.training, reference, 0.0, decay / len(self.training), 1.0)
         parameters, _ = self.solver.minimise(objective, start, self.report)
-        self.training.parameters.write(parameters)
+        residual = self.held_out.residual_at(parameters)
         with torch.no_grad():
-            residual = self.held_out.residual()
             folds = torch.arange(len(residual), device=residual.device).tensor_split(min(_FOLDS, len(residual)))
             losses = torch.stack([self.held_out.mean_loss(residual[rows], rows) for rows in folds])
             training_loss = float(self.training.mean_loss(self.training.residual()))
@@ -85,9 +84,8 @@ class Holdout:
             return None, True  # a rare instrument does not vary on both sides of the split
 
         def p_value(candidate: Candidate) -> float:
-            judge.parameters.write(candidate.parameters)
             with torch.no_grad():
-                return bound.test_vector(judge.residual()).p_value
+                return bound.test_vector(judge.residual_at(candidate.parameters)).p_value
 
         path = Path(self.training, self.solver, self.report, self.decay, self.loss)
         ordinary = path.start(self.parameters)

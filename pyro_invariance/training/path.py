@@ -61,9 +61,8 @@ class Path:
 
     def add(self, strength: float, parameters: Tensor, converged: bool) -> Candidate:
         problem = self.problem
-        problem.parameters.write(parameters)
+        residual = problem.residual_at(parameters)
         with torch.no_grad():
-            residual = problem.residual()
             loss, penalty = float(problem.mean_loss(residual)), float(problem.bound.value(residual, None))
             # The residual of an exact fit is rounding error, which says nothing about invariance.
             exact = residual.std() < 1e-5 * problem.spread
@@ -79,9 +78,7 @@ class Path:
         return last
 
     def residual(self, candidate: Candidate) -> Tensor:
-        self.problem.parameters.write(candidate.parameters)
-        with torch.no_grad():
-            return self.problem.residual()
+        return self.problem.residual_at(candidate.parameters)
 
     def is_inflated(self, candidate: Candidate) -> bool:
         """Whether the candidate gave up accuracy only for variation that is unrelated to the instruments.

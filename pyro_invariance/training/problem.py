@@ -91,6 +91,12 @@ class Problem:
     def residual(self, rows: Tensor | None = None) -> Tensor:
         return self.residual_and_intercept(rows)[0]
 
+    def residual_at(self, point: Tensor) -> Tensor:
+        """Put these parameters in place, and give their residual without a gradient."""
+        self.parameters.write(point)
+        with torch.no_grad():
+            return self.residual()
+
     def mean_loss(self, residual: Tensor, rows: Tensor | None = None) -> Tensor:
         if self.loss is None:
             return residual @ residual / len(residual)

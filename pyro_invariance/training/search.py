@@ -111,9 +111,9 @@ class Search:
         else:
             rough = Objective(problem, problem.loss_of_constant, 0.0, path.decay / len(problem), 1.0)
             start, _ = self.solver.minimise(rough, start, self._report)
-            problem.parameters.write(start)
             with torch.no_grad():
-                path.reference = max(float(problem.mean_loss(problem.residual())), 1e-10 * problem.loss_of_constant)
+                loss = float(problem.mean_loss(problem.residual_at(start)))
+            path.reference = max(loss, 1e-10 * problem.loss_of_constant)
         return path.start(start)
 
     def _accepted(self) -> list[Candidate]:
@@ -127,9 +127,7 @@ class Search:
         for _ in range(_RESTARTS // 2):
             step = reach * torch.randn(len(reach), dtype=reach.dtype, device="cpu").to(reach.device).sign()
             for start in (ordinary.parameters + step, ordinary.parameters - step):
-                self.problem.parameters.write(start)
-                with torch.no_grad():
-                    defined = bool(self.problem.residual().isfinite().all())
+                defined = self.problem.residual_at(start).isfinite().all()
                 if defined and self.path.fit(len(self.problem) / 3, start).p_value >= self.alpha:
                     return
 

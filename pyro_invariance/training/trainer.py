@@ -27,7 +27,7 @@ from pyro_invariance.inputs.settings import (
 from pyro_invariance.inputs.table import listed
 from pyro_invariance.penalties.base import Penalty
 from pyro_invariance.penalties.independence import HSICPenalty
-from pyro_invariance.scm.model import SCM
+from pyro_invariance.scm.model import SCM, require_scm
 from pyro_invariance.scm.structural import StructuralFunction
 from pyro_invariance.stats.outcomes import NotConvergedWarning, NotIdentifiedWarning, NotInvariantWarning
 from pyro_invariance.training.fit import Fit, PathPoint
@@ -184,8 +184,7 @@ class Trainer:
         Fit
             Its ``predict`` takes the observed parents by name, or as columns in the model's order.
         """
-        if not isinstance(scm, SCM):
-            raise ValueError(f"scm must be an SCM, but got {scm!r}. Wrap the model: SCM(model, hidden=[...]).")
+        require_scm(scm)
         device = scm.program.device
         if self.device is not None and torch.empty(0, device=self.device).device != device:
             raise ValueError(f"The SCM runs on {device}, not on {self.device}. Build it with SCM(..., device=...).")
