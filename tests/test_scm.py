@@ -389,6 +389,17 @@ def test_risk_matches_fitted_columns_by_name_and_passes_controls():
     assert model.risk(controlled, "Y", "X2", controls="X1").worst < 1
 
 
+def test_risk_keeps_the_order_of_columns_that_were_fitted_without_names():
+    def model():
+        x1, x0 = pyro.sample("x1", Normal(0.0, 1.0)), pyro.sample("x0", Normal(0.0, 1.0))
+        pyro.sample("Y", Normal(3 * x1 - x0, 1.0))
+
+    data = inv.SCM(model).sample(500, seed=0)
+    X = torch.stack([data["x1"], data["x0"]], 1)
+    fit = inv.Trainer(inv.MomentPenalty(), weight=0).fit(nn.Linear(2, 1), X, data["Y"], data["x0"])
+    assert inv.SCM(model).risk(fit, "Y", ["x1", "x0"]).worst == pytest.approx(1, abs=0.05)
+
+
 def test_risk_refuses_wrong_shapes_and_nan():
     with pytest.raises(ValueError, match="one prediction per row"):
         scm.risk(lambda X: X - X[:, 0], "Y", "X", n=20)

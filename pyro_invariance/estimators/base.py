@@ -17,6 +17,8 @@ class Estimator(BaseEstimator):
     def _remember_columns(self, data: Dataset) -> None:
         schema = data.predictors.schema
         self.n_features_in_, self.n_dropped_ = len(schema.names), data.dropped
-        self.control_names_in_ = np.array(() if data.controls is None else data.controls.schema.names, dtype=object)
+        self.control_names_in_ = np.array(
+            () if data.controls is None else data.controls.schema.given_names, dtype=object
+        )
         if schema.named:
             self.feature_names_in_ = np.array(schema.names, dtype=object)

@@ -32,6 +32,11 @@ class Schema:
     """The shape of one row where that is not a vector (an image)."""
 
     @property
+    def given_names(self) -> tuple[str, ...]:
+        """The names that the user gave. Made-up ones must never be matched with other columns."""
+        return self.names if self.named else ()
+
+    @property
     def design_names(self) -> list[str]:
         """Column names once each label column has become dummies for all but its first category."""
         names: list[str] = []

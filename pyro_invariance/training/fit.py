@@ -75,11 +75,11 @@ class Fit:
 
     @property
     def feature_names_in_(self) -> tuple[str, ...]:
-        return self.schemas["X"].names
+        return self.schemas["X"].given_names
 
     @property
     def control_names_in_(self) -> tuple[str, ...]:
-        return self.schemas["controls"].names if "controls" in self.schemas else ()
+        return self.schemas["controls"].given_names if "controls" in self.schemas else ()
 
     def predict(self, X: Any, controls: Any = None) -> Any:
         """Predictions of shape (n,): a tensor for tensors, else a NumPy array. Named columns go by name."""
