@@ -2,8 +2,9 @@
 
 from pyro_invariance import zoo
 from pyro_invariance.estimators.anchor import AnchorRegression
-from pyro_invariance.estimators.hsicx import HSICX
+from pyro_invariance.estimators.hsicx import HSICX, Effect
 from pyro_invariance.estimators.kclass import KClass
+from pyro_invariance.estimators.nile import NILE
 from pyro_invariance.estimators.pulse import PULSE
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
 from pyro_invariance.penalties.hsic import hsic, hsic_test
@@ -25,11 +26,13 @@ __version__ = "0.1.0"
 
 __all__ = [
     "HSICX",
+    "NILE",
     "PULSE",
     "SCM",
     "AnchorRegression",
     "BoundPenalty",
     "Diagnosis",
+    "Effect",
     "Fit",
     "HSICPenalty",
     "Identification",

@@ -99,7 +99,8 @@ def test_names_stay_text_in_the_summary_and_plots():
     assert "<b>$x_" in summary
     assert "&lt;b&gt;$x_" in summary._repr_html_()
     assert "<b>" not in summary._repr_html_()
-    assert model.plot().lines[-1].get_xydata().tolist() == [[model.fit_.loss, model.p_value_]]
+    assert model.fit_.plot().lines[-1].get_xydata().tolist() == [[model.fit_.loss, model.p_value_]]
+    model.plot().figure.canvas.draw()
     risk = inv.Risk(np.ones(2), np.zeros(2), [{}, {}])
     axes = inv.plot_risk([0, 1], {"_$x_$": risk}, xlabel="$a_$")
     axes.figure.canvas.draw()

@@ -15,6 +15,7 @@ from pyro_invariance.inputs.settings import Device, require_choice
 from pyro_invariance.inputs.table import Schema, Table, listed
 
 MIN_ROWS = 6
+MAX_COPIED_CELLS = 2**20
 
 
 def read_rows(
@@ -138,6 +139,14 @@ class Dataset:
             self, predictors=replace(self.predictors, schema=replace(self.predictors.schema, row_shape=None))
         )
 
+    def detached(self) -> Dataset:
+        """A copy that later changes to the user's arrays cannot reach, unless it would be large."""
+        tables = {"predictors": self.predictors, "instruments": self.instruments, "controls": self.controls}
+        if sum(table.values.numel() for table in tables.values() if table) > MAX_COPIED_CELLS:
+            return self
+        copies: Any = {role: t and Table(t.argument, t.values.clone(), t.schema) for role, t in tables.items()}
+        return replace(self, response=self.response.clone(), **copies)
+
     @property
     def schemas(self) -> dict[str, Schema]:
         """How to read the arguments of ``predict``."""
@@ -176,7 +185,8 @@ def answer_like(result: Tensor, *arguments: Any) -> Any:
     tensors = given_tensors(*arguments)
     if not tensors:
         return result.detach().cpu().numpy()
-    return result.to(tensors[0].device, widest_float(tensors, default=result.dtype))
+    dtype = widest_float(tensors, default=result.dtype) if result.is_floating_point() else result.dtype
+    return result.to(tensors[0].device, dtype)
 
 
 def widest_float(tensors: Iterable[Tensor], default: torch.dtype) -> torch.dtype:

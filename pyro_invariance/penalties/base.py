@@ -60,6 +60,8 @@ class BoundPenalty(nn.Module):
 
     n_moments: int | None = None
     """How many equations the penalty imposes, if that is a finite number."""
+    is_omnibus = False
+    """Whether n times the penalty is a chi-square statistic of many moments, and so lenient in any one direction."""
 
     def __init__(self, n: int) -> None:
         super().__init__()
@@ -102,6 +104,11 @@ class BoundPenalty(nn.Module):
     def test_vector(self, residual: Tensor) -> InvarianceTest:
         """The test of one checked vector."""
         raise NotImplementedError
+
+    def moves(self, columns: Tensor) -> Tensor:
+        """Which columns visibly depend on the instruments."""
+        with torch.no_grad():
+            return columns.new_tensor([self.test_vector(column.contiguous()).p_value for column in columns.T]) < 0.01
 
     def for_minibatches(self) -> BoundPenalty:
         """The form of this penalty whose mean over minibatches is its value on all rows, if it has one."""

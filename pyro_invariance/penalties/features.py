@@ -29,7 +29,7 @@ class FeaturePenalty(Penalty):
     def test(self, residual: Any, instruments: Any, controls: Any = None) -> InvarianceTest:
         return self.bind(instruments, controls).test(residual)
 
-    def bind(self, instruments: Any, controls: Any = None, *, residual_scale: Any = None) -> BoundPenalty:
+    def bind(self, instruments: Any, controls: Any = None, *, residual_scale: Any = None) -> BoundFeatures:
         """Factor the instruments once, which fixes their scales for every later call.
 
         Parameters
@@ -44,7 +44,7 @@ class FeaturePenalty(Penalty):
         scale = None if residual_scale is None else require_number("residual_scale", residual_scale)
         return self._bind(*read_instruments(instruments, controls), scale)
 
-    def _bind(self, instruments: Table, controls: Table | None, scale: float | None) -> BoundPenalty:
+    def _bind(self, instruments: Table, controls: Table | None, scale: float | None) -> BoundFeatures:
         raise NotImplementedError
 
 
@@ -88,6 +88,23 @@ class BoundFeatures(BoundPenalty):
         if self.unbiased:
             return _u_statistic(self.residual_features(standard), features)
         return self.cross_product(standard, features).square().sum() / len(standard) ** 2
+
+    def linearise(self, residual: Tensor, changes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Moments m with ``|m|^2 = n * penalty``, and their Jacobian J as the residual gains columns of ``changes``.
+
+        Also the mean of ``J' J`` if those columns had nothing to do with the instruments.
+        """
+        residual, changes = self.adjusted(residual), self.adjusted(changes)
+        standard = self.standardise(residual)
+        bounded, changes = standard.clamp(-4, 4), centred(changes)
+        # The scale moves with the residual.
+        shifts = (changes - standard.outer(bounded @ changes / (bounded @ standard))) * standard.std() / residual.std()
+        slopes = (self.residual_features(standard + 1e-4) - self.residual_features(standard - 1e-4)) / 2e-4
+        jacobian = torch.cat([(self.features * slope[:, None]).T @ shifts for slope in slopes.T]) / self.n**0.5
+        means = slopes.T @ shifts / self.n
+        spread = (shifts * slopes.square().sum(1, keepdim=True)).T @ shifts / self.n - means.T @ means
+        moments = self.cross_product(standard, self.features).flatten() / self.n**0.5
+        return moments, jacobian, spread * self.features.square().sum() / self.n
 
     def for_minibatches(self) -> BoundPenalty:
         twin = copy.copy(self)

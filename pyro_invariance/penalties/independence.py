@@ -88,7 +88,9 @@ class HSICPenalty(FeaturePenalty):
     def _bind(self, instruments: Table, controls: Table | None, scale: float | None) -> _BoundHSIC:
         control_basis = None if controls is None else _smooth_functions(controls)
         widen = _WIDEN if self.whiten else 1.0
-        rows = KernelRows.of(instruments, kernel=self.kernel, bandwidth=self.bandwidth[1], widen=widen)
+        rows = KernelRows.of(
+            instruments, kernel=self.kernel, bandwidth=self.bandwidth[1], widen=widen, short_tails=self.whiten
+        )
         features = centred_features(rows, tolerance=1e-4 if self.whiten else 1e-7, max_rank=self.max_rank)
         if controls is not None:
             require_free_instruments(
@@ -127,7 +129,7 @@ class _BoundHSIC(BoundFeatures):
         self.bandwidth, nodes, mixing = lattice(penalty.whiten)
         self.register_buffer("nodes", nodes.to(features.device), persistent=False)
         self.register_buffer("mixing", mixing.to(features.device), persistent=False)
-        self.whitened = penalty.whiten
+        self.whitened = self.is_omnibus = penalty.whiten
         self.scale = scale
 
     def standardise(self, residual: Tensor) -> Tensor:

@@ -33,8 +33,13 @@ class KernelRows:
     """(n, q): the discrete columns, as category numbers."""
 
     @classmethod
-    def of(cls, table: Table, *, kernel: str = "auto", bandwidth: Any = None, widen: float = 1.0) -> KernelRows:
-        """Labels are discrete; so, under ``"auto"`` and the median rule, are columns with two values."""
+    def of(
+        cls, table: Table, *, kernel: str = "auto", bandwidth: Any = None, widen: float = 1.0, short_tails: bool = False
+    ) -> KernelRows:
+        """Labels are discrete; so, under ``"auto"`` and the median rule, are columns with two values.
+
+        ``short_tails`` lets the median rule's bandwidth grow away from the centre, where the rows thin out.
+        """
         values = table.values
         discrete = [
             levels is not None
@@ -50,7 +55,8 @@ class KernelRows:
             return cls(continuous, codes)
         centred = continuous - continuous.detach().median(0).values
         if bandwidth is None:
-            return cls(centred / (widen * _median_bandwidths(centred.detach())), codes)
+            scaled = centred / _median_bandwidths(centred.detach())
+            return cls((2 * (scaled / 2).asinh() if short_tails else scaled) / widen, codes)
         return cls(centred / _given_bandwidths(bandwidth, centred), codes)
 
     def __len__(self) -> int:

@@ -16,7 +16,7 @@ from pyro_invariance.stats.chunks import chunk_rows
 
 WHITENED_BANDWIDTH = 1.5
 MEDIAN_RULE_BANDWIDTH = 0.6745  # of a standard normal sample
-_RIDGE = 0.003
+_RIDGE = 0.015
 _CLIP = 4.0
 
 

@@ -56,3 +56,25 @@ def plot_trade_off(
     ax.set(xlabel="prediction loss", ylabel=f"p-value of invariance (cut at {floor:g})", yscale="log")
     ax.legend()
     return ax
+
+
+def plot_curve(
+    name: str,
+    grid: np.ndarray,
+    curves: Mapping[str, np.ndarray],
+    support: tuple[float, float],
+    band: tuple[str, np.ndarray, np.ndarray] | None,
+    ax: Axes | None,
+) -> Axes:
+    """Named curves along one predictor, a labelled band from its lower to its upper edge, and where the data ends."""
+    ax = _axes(ax)
+    for position, (label, values) in enumerate(curves.items()):
+        ax.plot(grid, values, linestyle="--" if position else "-", label=label)
+    if band is not None:
+        ax.fill_between(grid, band[1], band[2], color=ax.lines[-1].get_color(), alpha=0.2, linewidth=0, label=band[0])
+    ax.axvspan(grid[0], support[0], color="0.5", alpha=0.15, linewidth=0, label="outside the training range")
+    ax.axvspan(support[1], grid[-1], color="0.5", alpha=0.15, linewidth=0)
+    ax.set(xlim=(grid[0], grid[-1]), ylabel="response")
+    ax.set_xlabel(name, parse_math=False)
+    ax.legend()
+    return ax

@@ -22,6 +22,11 @@ def unit_columns(columns: Tensor) -> Tensor:
     return centred.mul_(torch.where(constant_columns(columns), 0.0, 1 / lengths))
 
 
+def standard_columns(columns: Tensor) -> Tensor:
+    """Columns with mean zero and variance one; constant ones become zero."""
+    return unit_columns(columns).mul_(len(columns) ** 0.5)
+
+
 def project_out(columns: Tensor, basis: Tensor | None) -> Tensor:
     """What is left of the columns (or one vector) after regression on an orthonormal basis."""
     return columns if basis is None else columns - basis @ (basis.T @ columns)

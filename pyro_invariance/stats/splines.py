@@ -37,6 +37,17 @@ class SplineBasis:
         pieces[[0, -1], 2:] = 0.0
         return cls(breaks, pieces)
 
+    @classmethod
+    def covering(cls, column: Tensor, size: int) -> SplineBasis:
+        """Cubic splines on equal steps over a column's range. Far outliers get one long step, not most of them."""
+        least, low, high, most = np.quantile(column.detach().cpu().numpy(), [0, 0.05, 0.95, 1])
+        reach = high - low or most - least
+        low, high = (
+            (least if least > low - 2 * reach else low - reach),
+            (most if most < high + 2 * reach else high + reach),
+        )
+        return cls.on(np.unique([least, *np.linspace(low, high, size - 2), most]))
+
     @property
     def degree(self) -> int:
         return self.pieces.shape[1] - 1
@@ -62,6 +73,11 @@ class SplineBasis:
         """Every spline, or its derivative, at each of n points: (n, size)."""
         numbers, values = self.local(x, derivative)
         return values.new_zeros(len(x), self.size).scatter(1, numbers, values)
+
+    def line(self) -> np.ndarray:
+        """The coefficients of the identity function."""
+        knots = np.pad(self.breakpoints, self.degree - 1, mode="edge")
+        return np.convolve(knots, np.full(self.degree, 1 / self.degree), "valid")
 
     def roughness_root(self, derivative: int = 2) -> np.ndarray:
         """R with ``|R c|^2`` the integral, between the end breakpoints, of the squared derivative of spline c."""

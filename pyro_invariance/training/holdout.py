@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,12 +14,17 @@ from pyro_invariance.training.problem import Objective, Problem
 from pyro_invariance.training.solvers import Report, Solver
 
 _CORE = 0.97
-_FOLDS = 20
-_LEAST_GAIN = 0.005
-_NEARLY = 1.015
 _STRICTEST_LEVEL = 1e-8
 _MIN_ROWS = 28
-_DECAYS = (0.3, 1.2, 5.0, 20.0, 80.0)
+_USUAL_DECAY = 5.0
+_ROUGH_DECAY = 0.3
+
+
+class _Trial(NamedTuple):
+    decay: float
+    parameters: Tensor
+    training_loss: float
+    loss: float
 
 
 class Holdout:
@@ -30,45 +38,47 @@ class Holdout:
         self.training, self.held_out = problem.take(order[n // 4 :]), problem.take(order[: n // 4])
         self.solver, self.report = solver, report
         # The decay is weighed against the noise level, which a first rough fit gives.
-        decays = _DECAYS if decay is None else (decay,)
-        parameters, _, best = self._fit(problem.parameters.read(), decays[0], problem.loss_of_constant)
-        self._tried: list[tuple[float, Tensor, float]] = []
-        for trial in decays:
-            parameters, training_loss, losses = self._fit(parameters, trial, self._noise_level(best))
-            self._tried.append((trial, parameters, float(losses.mean())))
-            # Too much decay can put invariance out of reach, so a small or doubtful gain does not count.
-            gains = best - losses
-            worthwhile = max(_LEAST_GAIN * float(best.mean()), 0.5 * float(gains.std()) / len(gains) ** 0.5)
-            if trial == decays[0] or gains.mean() > worthwhile:
-                self.decay, self.parameters, best = trial, parameters, losses
-            elif gains.mean() < 0 and training_loss > 0.7 * losses.mean():
+        rough = self._fit(problem.parameters.read(), _ROUGH_DECAY if decay is None else decay, problem.loss_of_constant)
+        best = self._fit(rough.parameters, _USUAL_DECAY / 4 if decay is None else decay, rough.loss)
+        self.can_relax = decay is None
+        if decay is None:
+            best = self._choose_decay(best, rough.parameters)
+        self.decay, self.parameters, self.loss = best.decay, best.parameters, best.loss
+        self.overfits = best.training_loss < 0.7 * best.loss
+
+    def _choose_decay(self, first: _Trial, fresh: Tensor) -> _Trial:
+        best = last = first
+        for _ in range(3):
+            last = self._fit(last.parameters, 4 * last.decay, best.loss)
+            best = min(best, last, key=self._cost)
+            if best is not last and last.training_loss > 0.7 * last.loss:
                 break  # no longer overfitting, and more decay does harm
-        self.loss = self._noise_level(best)
+        if best is first:
+            # Decay kills units for good, so less of it needs an earlier start.
+            best = min(best, self._fit(fresh, first.decay / 4, first.loss), key=self._cost)
+        return best
+
+    def _cost(self, trial: _Trial) -> float:
+        """Held-out rows are few and say little about the tails, so an unusual decay must earn its place."""
+        return len(self.held_out) * math.log(trial.loss) + 2 * math.log(trial.decay / _USUAL_DECAY, 4) ** 2
 
     def relax(self) -> bool:
-        """Switch to the least decay that predicts nearly as well, if there is a smaller one."""
-        for decay, parameters, loss in self._tried:
-            if decay < self.decay and loss < _NEARLY * self.loss:
-                self.decay, self.parameters = decay, parameters
-                return True
-        return False
+        """Lower a decay that was chosen for the ordinary fit, once."""
+        if relaxed := self.can_relax:
+            self.decay, self.can_relax = self.decay / 4, False
+        return relaxed
 
-    def _noise_level(self, losses: Tensor) -> float:
+    def _fit(self, start: Tensor, decay: float, noise: float) -> _Trial:
         ceiling = self.training.loss_of_constant
-        return float(losses.mean().clamp(1e-10 * ceiling, ceiling))
-
-    def _fit(self, start: Tensor, decay: float, reference: float) -> tuple[Tensor, float, Tensor]:
-        """The ordinary fit, its training loss, and its loss on each fold of the held-out rows."""
-        objective = Objective(self.training, reference, 0.0, decay / len(self.training), 1.0)
+        objective = Objective(self.training, min(noise, ceiling), 0.0, decay / len(self.training), 1.0)
         parameters, _ = self.solver.minimise(objective, start, self.report)
-        residual = self.held_out.residual_at(parameters)
         with torch.no_grad():
-            folds = torch.arange(len(residual), device=residual.device).tensor_split(min(_FOLDS, len(residual)))
-            losses = torch.stack([self.held_out.mean_loss(residual[rows], rows) for rows in folds])
-            training_loss = float(self.training.mean_loss(self.training.residual()))
-        if not losses.isfinite().all():
+            training_loss, loss = (
+                float(rows.mean_loss(rows.residual_at(parameters))) for rows in (self.training, self.held_out)
+            )
+        if not math.isfinite(loss):
             raise ValueError("The model returns NaN or infinity for some rows. It must be defined on all of X.")
-        return parameters, training_loss, losses
+        return _Trial(decay, parameters, training_loss, max(loss, 1e-10 * ceiling))
 
     def check(self, top: float, factor: float, alpha: float) -> tuple[float | None, bool]:
         """The held-out p-value of a fit that is as invariant as the search can make it, and whether it passes.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -38,11 +39,15 @@ class Path:
         self.decay, self.reference = decay, reference
         self.candidates: list[Candidate] = []
         self.weight_per_strength = 0.0
+        self.surrogate: Callable[[Tensor, float], Tensor] | None = None
+        """Another loss, of the residual and the strength."""
 
     def objective(self, strength: float) -> Objective:
         stiffness = 1 + strength
-        ridge = self.decay * stiffness / len(self.problem)
-        return Objective(self.problem, self.reference, strength * self.weight_per_strength, ridge, stiffness)
+        weight, ridge = strength * self.weight_per_strength, self.decay / len(self.problem)
+        if (loss := self.surrogate) is None:
+            return Objective(self.problem, self.reference, weight, ridge * stiffness, stiffness)
+        return Objective(self.problem, self.reference, weight, ridge * strength, strength, lambda r: loss(r, strength))
 
     def user_weight(self, strength: float) -> float:
         """The w of ``loss / loss of a constant + w * penalty``."""

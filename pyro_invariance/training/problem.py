@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.table import Table
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 _FEW_PARAMETERS = 16
+_BIAS_SCALE = 3.0
 
 
 class Parameters:
@@ -48,17 +51,34 @@ class Problem:
     parameters: Parameters
     inputs: Tensor
     response: Tensor
+    predictors: Table
     instruments: Table
     controls: Table | None
     penalty: Penalty
-    loss: Loss | None
+    loss: Loss | None = None
     """None is the squared error."""
-    free_intercept: bool
+    free_intercept: bool = True
     offset: Tensor | None = None
     """How far the prediction's mean lies above the response's, in its standard deviations.
 
     A parameter under a loss of the user's. Under the squared error it is zero.
     """
+
+    @classmethod
+    def of(
+        cls, function: nn.Module, parameters: Parameters, inputs: Tensor, data: Dataset, penalty: Penalty, **rest: Any
+    ) -> Problem:
+        return cls(
+            function,
+            parameters,
+            inputs,
+            data.response,
+            data.predictors,
+            data.instruments,
+            data.controls,
+            penalty,
+            **rest,
+        )
 
     def __len__(self) -> int:
         return len(self.response)
@@ -76,6 +96,7 @@ class Problem:
             self,
             inputs=self.inputs[rows],
             response=self.response[rows],
+            predictors=self.predictors.take(rows),
             instruments=self.instruments.take(rows),
             controls=None if self.controls is None else self.controls.take(rows),
         )
@@ -128,10 +149,24 @@ class Problem:
         return not bend <= 1e-4 * sum(output.norm() for output in outputs)
 
     @cached_property
+    def is_flexible(self) -> bool:
+        """Whether the function has much more freedom than a linear one."""
+        tables = [table for table in (self.predictors, self.controls) if table is not None]
+        return self.is_network or len(self.parameters) > sum(len(t.schema.design_names) for t in tables) + 6
+
+    @cached_property
+    def prior_precisions(self) -> Tensor:
+        """Relative to the weight decay. A network's biases must reach the edges of the data."""
+        tensors = self.parameters.tensors
+        layered = self.is_network and any(tensor.ndim > 1 for tensor in tensors)
+        scales = [torch.full_like(t, _BIAS_SCALE if layered and t.ndim == 1 else 1.0).flatten() for t in tensors]
+        return torch.cat(scales).double() ** -2
+
+    @cached_property
     def step_sizes(self) -> Tensor:
         """For each parameter, a change that moves the prediction by about one standard deviation."""
         if self.is_network:
-            return torch.ones_like(self.parameters.read())
+            return self.prior_precisions.rsqrt()
         residual = self.residual() / self.spread
         # A random combination of the rows has the Jacobian's column norms as its expected size.
         noise = torch.randn(8, len(self), dtype=residual.dtype, device="cpu").to(residual.device)
@@ -152,21 +187,26 @@ class Objective:
     ridge: float
     stiffness: float
     """How many times more curved the objective is than the loss alone."""
+    surrogate: Callable[[Tensor], Tensor] | None = None
+    """A function of all residuals that takes the place of ``loss / reference``."""
 
     def without_ridge(self, rows: Tensor | None = None) -> Tensor:
         residual = self.problem.residual(rows)
-        value = self.problem.mean_loss(residual, rows) / self.reference
+        value = self.surrogate(residual) if self.surrogate else self.problem.mean_loss(residual, rows) / self.reference
         if not self.weight:
             return value
         bound = self.problem.bound if rows is None else self.problem.bound.for_minibatches()
         return value + self.weight * bound.value(residual, rows)
 
     def value(self, rows: Tensor | None = None) -> Tensor:
-        squares = sum(tensor.square().sum() for tensor in self.problem.parameters.tensors) if self.ridge else 0.0
-        return self.without_ridge(rows) + self.ridge * squares
+        if not self.ridge:
+            return self.without_ridge(rows)
+        point = torch.cat([tensor.flatten() for tensor in self.problem.parameters.tensors])
+        return self.without_ridge(rows) + self.ridge * (point.square() * self.problem.prior_precisions).sum()
 
     def value_and_gradient(self, point: Tensor) -> tuple[float, Tensor]:
         self.problem.parameters.write(point)
         value = self.without_ridge()
-        gradient = self.problem.parameters.gradient(value).add_(point, alpha=2 * self.ridge)
-        return float(value.detach() + self.ridge * (point @ point)), gradient
+        pull = point * self.problem.prior_precisions
+        gradient = self.problem.parameters.gradient(value).add_(pull, alpha=2 * self.ridge)
+        return float(value.detach() + self.ridge * (point @ pull)), gradient

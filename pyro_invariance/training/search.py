@@ -11,12 +11,15 @@ from torch import Tensor
 
 from pyro_invariance.stats.outcomes import Status
 from pyro_invariance.stats.weight_search import edge_of_acceptance
+from pyro_invariance.training.confounding import MOST_ROWS_WORTH, Confounding
 from pyro_invariance.training.holdout import Holdout
 from pyro_invariance.training.path import Candidate, Path
+from pyro_invariance.training.posterior import Posterior
 from pyro_invariance.training.problem import Objective, Problem
-from pyro_invariance.training.solvers import Solver
+from pyro_invariance.training.solvers import FullBatch, Solver
 
 _RESTARTS = 4
+_DROWNING = 1.1
 _FALLBACK_SAY = 30.0  # chi-square units that a doubled loss must buy
 
 
@@ -47,6 +50,7 @@ class Search:
         self.path = Path(problem, solver, self._report, decay or 0.0, problem.loss_of_constant)
         self.holdout: Holdout | None = None
         self.holdout_p_value: float | None = None
+        self.guided: Candidate | None = None
 
     def run(self) -> Outcome:
         """Search, and leave the chosen parameters in place. A failure leaves those it started from."""
@@ -76,6 +80,15 @@ class Search:
         say = 10.0 if self.problem.is_network else 1.0 if self.goal == "causal" else 0.1
         return max(1.0, len(self.problem) / say)
 
+    @property
+    def _least(self) -> float:
+        """The least strength of a constrained prediction.
+
+        An omnibus test accepts a large bias in any one direction, so its edge is a poor estimate of the most
+        predictive invariant function. At this strength both that bias and the penalty's noise vanish as n grows.
+        """
+        return len(self.problem) ** 0.5 if self.problem.bound.is_omnibus else 0.0
+
     def _search(self) -> Outcome:
         path = self.path
         ordinary = self._ordinary_fit()
@@ -83,22 +96,73 @@ class Search:
             last = path.climb(ordinary, self.weight / path.user_weight(1.0), 8)
             # A given number of epochs is what was asked for, converged or not.
             return Outcome(last, "fixed" if last.converged or self.solver.epochs else "not_converged")
-        factor, until = (8, math.inf) if self.goal == "causal" else (4, self.alpha)
-        path.climb(ordinary, self._top, factor, until)
-        if not self._accepted() and self.holdout and self.holdout.relax():
-            path.decay = self.holdout.decay
-            ordinary = path.start(self.holdout.parameters)
-            path.climb(ordinary, self._top, factor, until)
-        if not self._accepted():
-            self._restart(ordinary)
-        if self.goal == "prediction" and ordinary.p_value < self.alpha and self._accepted():
-            self._narrow()
-        outcome = self._choose()
-        if outcome.status != "rejected" and self.holdout:
+        passes = ordinary.p_value >= self.alpha
+        if self.goal == "causal" or not passes:
+            self.guided = self._guided_fit(ordinary)
+        if self.guided and self.guided.p_value >= self.alpha:
+            outcome = Outcome(self.guided, "unconstrained" if passes else "invariant")
+        else:
+            outcome = self._search_plain_path(ordinary)
+        # Held to the ordinary fit in its fine detail, a guided fit can memorise no more than that does.
+        trusted = outcome.chosen is self.guided or (outcome.chosen is ordinary and self.problem.bound.is_omnibus)
+        if outcome.status != "rejected" and self.holdout and (self.holdout.overfits or not trusted):
             outcome = self._check_on_holdout(self.holdout, outcome)
         if not outcome.chosen.converged and (outcome.status != "invariant" or self.goal == "causal"):
             return replace(outcome, status="not_converged")
         return outcome
+
+    def _guided_fit(self, ordinary: Candidate) -> Candidate | None:
+        """The fit of a flexible function under the loss that forgives smooth confounding, where that applies."""
+        problem, path, n = self.problem, self.path, len(self.problem)
+        if not (problem.bound.is_omnibus and problem.is_flexible and problem.loss is None):
+            return None
+        if not isinstance(self.solver, FullBatch) or ordinary.p_value == 1.0:
+            return None
+        if (confounding := Confounding.of(problem, path.residual(ordinary))) is None:
+            return None
+        # For prediction the plain loss, with half its usual say, decides what the instruments leave open.
+        say = 0.5 / (self._least * path.reference) if self.goal == "prediction" else 0.0
+        path.surrogate = lambda r, strength: confounding.loss(r) + say * strength * problem.mean_loss(r)
+        fit = path.fit(max(1.0, n / MOST_ROWS_WORTH), ordinary.parameters)
+        if fit.p_value < self.alpha:
+            if self.holdout and self.holdout.relax():
+                path.decay = self.holdout.decay
+            fit = path.fit(4 * fit.strength, fit.parameters)
+        path.surrogate = None
+        return None if path.is_inflated(fit) else fit
+
+    def _search_plain_path(self, ordinary: Candidate) -> Outcome:
+        path = self.path
+        self._climb(ordinary)
+        if not self._accepted() and self.holdout and self.holdout.relax():
+            path.decay = self.holdout.decay
+            ordinary = path.start(self.holdout.parameters)
+            self._climb(ordinary)
+        if not self._accepted():
+            self._restart(ordinary)
+        strengths = [candidate.strength for candidate in self._accepted()]
+        if self.goal == "prediction" and strengths and min(strengths) > self._least:
+            self._narrow()
+        outcome = self._choose()
+        return self._averaged(outcome) if self.goal == "causal" else outcome
+
+    def _climb(self, ordinary: Candidate) -> None:
+        if self.goal == "causal":
+            self.path.climb(ordinary, self._top, 8)
+        elif ordinary.p_value < self.alpha:
+            self.path.climb(self.path.climb(ordinary, min(self._least, self._top), 8), self._top, 4, self.alpha)
+
+    def _averaged(self, outcome: Outcome) -> Outcome:
+        """The mean of the quasi-posterior in place of its mode, where a few parameters are weakly identified."""
+        problem, mode = self.problem, outcome.chosen
+        smooth = problem.bound.is_omnibus and problem.loss is None and mode.p_value < 1
+        if not smooth or problem.is_flexible or outcome.status == "rejected":
+            return outcome
+        mean = Posterior.around(problem, mode.parameters, self.path.decay).mean
+        if mean is mode.parameters:
+            return outcome
+        averaged = self.path.add(mode.strength, mean, mode.converged)
+        return replace(outcome, chosen=averaged) if averaged.p_value >= self.alpha else outcome
 
     def _ordinary_fit(self) -> Candidate:
         path, problem, start = self.path, self.problem, self.latest
@@ -153,12 +217,18 @@ class Search:
         )
 
     def _choose(self) -> Outcome:
-        preferred = sorted(self._accepted(), key=lambda fit: -fit.strength if self.goal == "causal" else fit.loss)
+        least = min(self._least, self._top)
+        preferred = sorted(
+            self._accepted(),
+            key=lambda fit: -fit.strength if self.goal == "causal" else (fit.strength < least, fit.loss),
+        )
         ordinary = self.path.candidates[0]
         if self.goal == "prediction" and ordinary in preferred:
             return Outcome(ordinary, "unconstrained")
+        # Once smooth confounding is allowed for, what remains can only be drowned, and that shows in the loss.
+        ceiling = _DROWNING * self.guided.loss if self.guided and self.guided.p_value < self.alpha / 50 else math.inf
         for candidate in preferred:
-            if not self.path.is_inflated(candidate):
+            if candidate.loss < ceiling and not self.path.is_inflated(candidate):
                 early = self.goal == "causal" and candidate.strength < self._top / 3
                 reason = "Greater weights only added noise or failed the test, so it leans towards the ordinary fit."
                 return Outcome(candidate, "unconstrained" if ordinary in preferred else "invariant", reason * early)
@@ -170,6 +240,8 @@ class Search:
 
         For prediction the loss keeps a say, since the last bit of invariance can cost all accuracy.
         """
+        if self.guided and self.guided.p_value < self.alpha:
+            return self.guided
         path = self.path
         say = _FALLBACK_SAY / len(self.problem) if self.goal == "prediction" else 0.0
         rejected = sorted(

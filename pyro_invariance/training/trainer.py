@@ -138,15 +138,15 @@ class Trainer:
         data = Dataset.read(X, y, instruments, controls, missing=self.missing, device=self.device)
         return self.fit_dataset(network, data)
 
-    def fit_dataset(self, network: nn.Module, data: Dataset) -> Fit:
-        """:meth:`fit`, for estimators that have read their data already."""
+    def fit_dataset(self, network: nn.Module, data: Dataset, features: Tensor | None = None) -> Fit:
+        """:meth:`fit`, for estimators that have read their data already. ``features`` stand in for its columns."""
         if not isinstance(network, nn.Module) or not any(p.requires_grad for p in network.parameters()):
             raise ValueError(f"network must be an nn.Module with trainable parameters, but got {network!r}.")
         row_shape = data.predictors.schema.row_shape
         if row_shape and data.controls is not None:
             raise ValueError(f"Controls cannot be appended to rows of shape {row_shape}. Flatten X first.")
         with self._isolated():
-            design = data.design()
+            design = data.design() if features is None else features
             model = Regressor(network, design, data.response, row_shape, self.standardize)
             inputs = model.prepare(design)
             _try_network(model, inputs, data)
@@ -225,17 +225,8 @@ class Trainer:
     ) -> Problem:
         parameters = Parameters(tensors if offset is None else [*tensors, offset])
         penalty = HSICPenalty() if self.penalty is None else self.penalty
-        return Problem(
-            function,
-            parameters,
-            inputs,
-            data.response,
-            data.instruments,
-            data.controls,
-            penalty,
-            self.loss,
-            free_intercept,
-            offset,
+        return Problem.of(
+            function, parameters, inputs, data, penalty, loss=self.loss, free_intercept=free_intercept, offset=offset
         )
 
     def _search(self, problem: Problem, goal: str) -> tuple[Search, Outcome]:

@@ -59,3 +59,19 @@ def shift(f: Callable[[Tensor, Tensor], Tensor], level: float = 0.5) -> Callable
         pyro.deterministic("Y", f(x1, x2) + h1 + h2)
 
     return model
+
+
+def additive_instrument(f: Callable[[Tensor], Tensor]) -> Callable[[], None]:
+    """``X = A1 + H + noise`` and ``Y = f(X) + 2 H + noise``, with little noise and a useless second instrument A2.
+
+    The benchmark of Bennett, Kallus and Schnabel (DeepGMM, 2019).
+    """
+
+    def model() -> None:
+        a = pyro.sample("A1", Uniform(-3.0, 3.0))
+        pyro.sample("A2", Uniform(-3.0, 3.0))
+        h = pyro.sample("H", Normal(0.0, 1.0))
+        x = pyro.sample("X", Normal(a + h, 0.1))
+        pyro.sample("Y", Normal(f(x) + 2 * h, 0.1))
+
+    return model

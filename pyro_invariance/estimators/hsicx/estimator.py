@@ -1,0 +1,240 @@
+"""HSIC-X: regression whose residual is independent of the instruments."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import clone
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+
+from pyro_invariance.estimators.curves import CurveEstimator, typical_rows
+from pyro_invariance.estimators.hsicx import inversion
+from pyro_invariance.estimators.hsicx import phi as classes
+from pyro_invariance.estimators.hsicx.effects import CausalFunction, Effect
+from pyro_invariance.inputs.containers import read_table
+from pyro_invariance.inputs.dataset import Dataset, answer_like, read_design, read_rows
+from pyro_invariance.inputs.seeding import resolve_seed, seeded
+from pyro_invariance.inputs.settings import Device, require_choice, require_known, require_number
+from pyro_invariance.inputs.table import Table
+from pyro_invariance.penalties.independence import HSICPenalty
+from pyro_invariance.report.figures import plot_curve
+from pyro_invariance.report.summary import Summary
+from pyro_invariance.stats.linear.anderson_rubin import Intervals
+from pyro_invariance.stats.projection import require_full_rank
+from pyro_invariance.training.fit import Fit
+from pyro_invariance.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class HSICX(CurveEstimator):
+    """Fit ``y = beta' phi(X) + residual`` such that the residual is independent of the instruments.
+
+    This is :class:`Trainer` with :class:`HSICPenalty`. It assumes that hidden causes enter y additively,
+    and that the instruments are independent of them and act on y only through X (given the controls).
+    After Saengkyongam, Henckel, Pfister and Peters, "Exploiting Independent Instruments", ICML 2022.
+
+    Parameters
+    ----------
+    phi : "mlp", "linear", "spline", function or nn.Module
+        "mlp" is a small network of X and the controls. "spline" adds up a smooth curve in each column of X, straight
+        beyond its range. A function gives fixed features of an (n, d) float64 tensor in raw units. A module is
+        copied and learnt, on standardised X. Except under "mlp", the controls enter linearly.
+    goal : "prediction" or "causal"
+        The most predictive invariant function, or the structural function.
+    alpha, weight, missing, device, progress
+        As in :class:`Trainer`.
+    random_state : int or None
+        Seeds the network and the search.
+
+    Attributes
+    ----------
+    status_, p_value_, weight_, path_, model_
+        As in :class:`Fit`, which is kept whole as ``fit_``.
+    coef_, coef_names_, control_coef_, intercept_
+        Unless phi is a network, in raw units.
+
+    Examples
+    --------
+    The instrument changes only the spread of x, so two-stage least squares has nothing to work with.
+
+    >>> rng = np.random.default_rng(0)
+    >>> a, (h, e) = rng.integers(2, size=20_000), rng.normal(size=(2, 20_000))
+    >>> x = h + 2 * a * e
+    >>> model = HSICX("linear", goal="causal").fit(x, x + 2 * h + rng.normal(size=20_000), a)
+    >>> model.status_, bool(abs(model.coef_[0] - 1) < 0.15)  # least squares gives 1.67
+    ('invariant', True)
+    """
+
+    def __init__(
+        self,
+        phi: Any = "mlp",
+        goal: str = "prediction",
+        *,
+        alpha: float = 0.05,
+        weight: float | str = "auto",
+        missing: str = "raise",
+        device: Device = None,
+        random_state: int | None = 0,
+        progress: bool = True,
+    ) -> None:
+        self.phi = phi
+        self.goal = goal
+        self.alpha = alpha
+        self.weight = weight
+        self.missing = missing
+        self.device = device
+        self.random_state = random_state
+        self.progress = progress
+
+    def fit(self, X: Any, y: Any, instruments: Any, controls: Any = None) -> Self:
+        """Fit to X (n, d), y (n,), instruments (n, k) and controls (n, c): tensors, arrays or tables."""
+        self._forget()
+        if not callable(self.phi):
+            require_choice("phi, unless a function or module,", self.phi, ("mlp", "linear", "spline"))
+        require_choice("goal", self.goal, ("prediction", "causal"))
+        data = Dataset.read(X, y, instruments, controls, missing=self.missing, device=self.device)
+        return self._fit_dataset(data.flattened().detached())
+
+    def _fit_dataset(self, data: Dataset) -> Self:
+        seed = resolve_seed(self.random_state, "random_state")
+        trainer = Trainer(HSICPenalty(), self.goal, self.alpha, self.weight, seed=seed, progress=self.progress)
+        with seeded(seed):
+            self.fit_ = self._train(trainer, data)
+        self.status_, self.p_value_, self.weight_ = self.fit_.status, self.fit_.p_value, self.fit_.weight
+        self.path_, self.model_, self._data_ = self.fit_.path, self.fit_.model, data
+        self._remember_columns(data)
+        return self
+
+    def _train(self, trainer: Trainer, data: Dataset) -> Fit:
+        design, names = data.design(), data.predictors.schema.design_names
+        if self.phi == "mlp":
+            return trainer.fit_dataset(classes.mlp(design), data)
+        if self.phi in ("linear", "spline"):
+            require_full_rank(design, data.design_names)
+        if self.phi == "linear":
+            fit = trainer.fit_dataset(classes.linear(design), data)
+            self._read_coefficients(fit.model, 1.0, names)
+            return fit
+        phi = copy.deepcopy(self.phi).to(design.device).eval() if isinstance(self.phi, nn.Module) else self.phi
+        if isinstance(phi, nn.Module) and any(parameter.requires_grad for parameter in phi.parameters()):
+            return trainer.fit_dataset(classes.LearntFeatures(phi, design, len(names)), data)
+        return self._train_on_basis(
+            trainer, data, classes.SplineFeatures(design[:, : len(names)]) if phi == "spline" else phi
+        )
+
+    def _train_on_basis(self, trainer: Trainer, data: Dataset, phi: Any) -> Fit:
+        """The features are computed once, and stand in for X."""
+        design, names = data.design(), data.predictors.schema.design_names
+        basis = classes.FixedFeatures(phi, len(names))
+        with torch.no_grad():
+            features = basis(design)
+        if not features.isfinite().all():
+            raise ValueError("phi returns NaN or infinite features for some rows of X. It must be finite on all.")
+        if isinstance(phi, classes.SplineFeatures):
+            (scales, decay), names = phi.prior(features, len(names), data.response), phi.names(names)
+        else:
+            scales, decay = classes.basis_prior(features, data.response)
+            names = [f"phi{position}" for position in range(features.shape[1] - design.shape[1] + len(names))]
+        fit = replace(trainer, weight_decay=decay).fit_dataset(classes.BasisHead(scales), data, features)
+        self._read_coefficients(fit.model, scales, names)
+        return replace(fit, model=nn.Sequential(basis, fit.model).eval())
+
+    def _read_coefficients(self, model: Any, scales: Tensor | float, names: list[str]) -> None:
+        (weights,) = model.network.parameters()
+        slopes = weights.detach()[0] * scales * model.head.spread / model.scale
+        self.coef_, self.control_coef_ = np.split(slopes.cpu().numpy(), [len(names)])
+        self.coef_names_ = np.array(names, dtype=object)
+        self.intercept_ = float(model.intercept - slopes @ model.centre)
+
+    def predict(self, X: Any, controls: Any = None) -> Any:
+        """Predictions of shape (n,): a tensor for tensors, else a NumPy array. Named columns go by name."""
+        check_is_fitted(self)
+        return self.fit_.predict(X, controls)
+
+    def summary(self) -> Summary:
+        """The outcome and any coefficients, as text and (in a notebook) as tables."""
+        check_is_fitted(self)
+        tables = []
+        if hasattr(self, "coef_"):
+            controls = self.fit_.schemas.get("controls")
+            names = [*self.coef_names_, *(controls.design_names if controls else ()), "intercept"]
+            values = [*self.coef_, *self.control_coef_, self.intercept_]
+            tables.append([("term", "coefficient"), *zip(names, values, strict=True)])
+        return self.fit_.summary("HSIC-X", tables)
+
+    def plot(self, ax: Axes | None = None, *, predictor: str | None = None) -> Axes:
+        """The fitted curve along one predictor, and the causal one with its pointwise band (see :meth:`effect`).
+
+        Other columns are held at their medians. ``fit_.plot()`` shows the search.
+        """
+        check_is_fitted(self)
+        name, grid, support, X = self._line_through_centre(predictor)
+        design = read_design(X, self._typical_controls(len(X)), self.fit_.schemas)
+        causal, lower, upper = (part.cpu().numpy() for part in self._causal().values(design, self.alpha))
+        curves = {"causal function": causal}
+        if self.goal == "prediction":
+            curves = {"fit": self.model_(design).detach().cpu().numpy(), **curves}
+        return plot_curve(name, grid, curves, support, (f"{1 - self.alpha:.0%} band", lower, upper), ax)
+
+    def effect(self, X0: Any, X1: Any, controls: Any = None, *, alpha: float = 0.05) -> Effect:
+        """The change in the mean response from do(X = X0) to do(X = X1), row by row, with an interval.
+
+        Either may be a single row. Controls default to their medians. The interval is from the quasi-posterior
+        ``exp(-statistic / 2)``; for a flexible phi it also rests on the function and the confounding being smooth.
+        Only a causal fit has effects, so under another goal or a given weight the first call makes one.
+        """
+        check_is_fitted(self)
+        require_number("alpha", alpha, below=1)
+        before, after = (self._read_setting(X, controls) for X in (X0, X1))
+        if len(before) != len(after) and 1 not in (len(before), len(after)):
+            raise ValueError(f"X0 has {len(before)} rows but X1 has {len(after)}. Pass as many, or a single row.")
+        return Effect(*(answer_like(part, X0, X1) for part in self._causal().differences(before, after, alpha)))
+
+    def conf_set(self, name: str | None = None, alpha: float = 0.05) -> Intervals:
+        """The values of a causal coefficient whose residual passes the test, for some values of the others.
+
+        A list of intervals, which may be empty or unbounded. It stays valid however weak the instruments are.
+        ``name`` is one of ``coef_names_``, and may be left out if there is only one.
+        """
+        check_is_fitted(self)
+        require_number("alpha", alpha, below=1)
+        if not hasattr(self, "coef_"):
+            raise ValueError("A network has no coefficients to give a set for. Use effect(X0, X1).")
+        names, data = list(self.coef_names_), self._data_
+        name = names[0] if name is None and len(names) == 1 else str(name)
+        require_known("name", [name], names, "coefficient")
+        bound, design, position = HSICPenalty().bind(data.instruments, data.controls), data.design(), names.index(name)
+        with torch.no_grad():
+            features = design if self.phi == "linear" else self.model_[0](design)  # type: ignore[index]
+            residual = data.response - self.model_(design)
+            return inversion.conf_set(bound, features[:, : len(names)], residual, position, self.coef_[position], alpha)
+
+    def _causal(self) -> CausalFunction:
+        if not hasattr(self, "_causal_"):
+            causal = self
+            if (self.goal, self.weight) != ("causal", "auto"):
+                causal = clone(self).set_params(goal="causal", weight="auto")._fit_dataset(self._data_)
+            self._causal_ = CausalFunction(causal.fit_, self._data_)
+        return self._causal_
+
+    def _read_setting(self, X: Any, controls: Any) -> Tensor:
+        schemas = self.fit_.schemas
+        rows = read_rows({"X": X}, like=schemas, min_rows=1)[0]["X"]
+        held = (
+            self._typical_controls(1) if controls is None else read_table(controls, "controls", schemas.get("controls"))
+        )
+        if held is not None and 1 in (len(rows), len(held)):
+            count = max(len(rows), len(held))
+            rows, held = (Table(t.argument, t.values.expand(count, -1), t.schema) for t in (rows, held))
+        return read_design(rows, held, schemas).detach()
+
+    def _typical_controls(self, count: int) -> Table | None:
+        controls = self._data_.controls
+        return controls and Table("controls", typical_rows(controls.values, count), controls.schema)

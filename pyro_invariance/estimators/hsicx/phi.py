@@ -1,0 +1,144 @@
+"""The function classes of HSICX, as modules that map X's columns and then the controls to one number."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pyro_invariance.inputs.dataset import constant_columns
+from pyro_invariance.stats.evidence import prior_variances
+from pyro_invariance.stats.projection import standard_columns
+from pyro_invariance.stats.splines import SplineBasis
+
+_HIDDEN_UNITS = 32
+_FEW_ROWS = 10
+_MOST_DECAY = 3.0
+_SPLINES = 24
+_LINE_SCALE = 3.0
+_LEAST_CURVE = 0.01
+
+
+def linear(design: Tensor) -> nn.Linear:
+    layer = nn.Linear(design.shape[1], 1, bias=False, dtype=design.dtype, device=design.device)
+    nn.init.zeros_(layer.weight)
+    return layer
+
+
+def mlp(design: Tensor) -> nn.Module:
+    """Drawn on the CPU, so that a seed gives the same network on every device."""
+    return nn.Sequential(
+        nn.Linear(design.shape[1], _HIDDEN_UNITS, dtype=torch.float32, device="cpu"),
+        nn.Tanh(),
+        nn.Linear(_HIDDEN_UNITS, 1, bias=False, dtype=torch.float32, device="cpu"),
+    )
+
+
+def features_of(phi: Callable[[Tensor], Any], X: Tensor) -> Tensor:
+    features = phi(X)
+    if not isinstance(features, Tensor):
+        features = torch.as_tensor(features, device=X.device)
+    if features.shape[:1] != X.shape[:1]:
+        raise ValueError(
+            f"phi returned shape {tuple(features.shape)} for {len(X)} rows. It must map an (n, d) tensor to "
+            "(n, p) features."
+        )
+    return features.reshape(len(X), -1)
+
+
+class LearntFeatures(nn.Module):
+    """A linear head on a module's features of X and on the controls."""
+
+    def __init__(self, phi: nn.Module, design: Tensor, n_predictors: int) -> None:
+        super().__init__()
+        self.phi, self.n_predictors = phi.to(design.device).eval(), n_predictors
+        dtype = next(phi.parameters()).dtype
+        with torch.no_grad():
+            width = self._features(design[:2].to(dtype)).shape[1]
+        self.head = nn.Linear(width, 1, bias=False, dtype=dtype, device="cpu")
+
+    def _features(self, inputs: Tensor) -> Tensor:
+        return torch.cat([features_of(self.phi, inputs[:, : self.n_predictors]), inputs[:, self.n_predictors :]], 1)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.head(self._features(inputs))
+
+
+class FixedFeatures(nn.Module):
+    """A function's features of X in raw units, beside the controls."""
+
+    def __init__(self, phi: Callable[[Tensor], Any], n_predictors: int) -> None:
+        super().__init__()
+        self.phi, self.n_predictors = phi, n_predictors
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        X = inputs[:, : self.n_predictors].to(torch.float64, copy=True)
+        try:
+            features = features_of(self.phi, X)
+        except RuntimeError:
+            # The function's own constants may be float32, which a matrix product does not promote.
+            features = features_of(self.phi, X.float())
+        return torch.cat([features.to(inputs.dtype), inputs[:, self.n_predictors :]], 1)
+
+
+class SplineFeatures(nn.Module):
+    """X's columns, then curves in each one that has over three values. Their roughness is a sum of squares."""
+
+    def __init__(self, X: Tensor) -> None:
+        super().__init__()
+        self.curves: dict[int, tuple[SplineBasis, np.ndarray]] = {}
+        for position, column in enumerate(X.T):
+            if len(column[:10_000].unique()) > 3 or len(column.unique()) > 3:
+                basis = SplineBasis.covering(column, _SPLINES)
+                _, sizes, directions = np.linalg.svd(basis.roughness_root() * float(column.std()) ** 1.5)
+                self.curves[position] = basis, directions[: basis.size - 2][::-1].T / sizes[: basis.size - 2][::-1]
+
+    def names(self, columns: list[str]) -> list[str]:
+        sizes = {columns[position]: mixing.shape[1] for position, (_, mixing) in self.curves.items()}
+        return [*columns, *(f"{name}:curve{k}" for name, size in sizes.items() for k in range(size))]
+
+    def forward(self, X: Tensor) -> Tensor:
+        curves = [basis.matrix(X[:, j]) @ X.new_tensor(mixing) for j, (basis, mixing) in self.curves.items()]
+        return torch.cat([X, *curves], 1)
+
+    def prior(self, features: Tensor, n_predictors: int, response: Tensor) -> tuple[Tensor, float]:
+        """As :func:`basis_prior`. Lines are nearly free, and the evidence sets the size of each column's curves."""
+        sizes = [n_predictors, *(mixing.shape[1] for _, mixing in self.curves.values())]
+        X, *curves, controls = (features - features.mean(0)).split([*sizes, features.shape[1] - sum(sizes)], 1)
+        groups = [standard_columns(torch.cat([X, controls], 1)), *curves]
+        variances, _ = prior_variances(groups, standard_columns(response), [_LINE_SCALE**2, *[None] * len(curves)])
+        scales = [group.std(0) * max(v, _LEAST_CURVE) ** 0.5 for group, v in zip(curves, variances[1:], strict=True)]
+        return torch.cat([torch.full_like(X[0], _LINE_SCALE), *scales, torch.full_like(controls[0], _LINE_SCALE)]), 1.0
+
+
+def basis_prior(features: Tensor, response: Tensor) -> tuple[Tensor, float]:
+    """The relative prior scales of the standardised features' coefficients, and the weight decay.
+
+    A feature that few rows reach keeps its relative size: blown up to unit variance, the tail of a distant bump
+    would be free to fit single rows. The decay is mild, and less where the data shows large coefficients, as the
+    powers of a shifted x have.
+    """
+    squares = (features - features.mean(0)).square()
+    spreads = squares.mean(0).sqrt()
+    supported = (squares.sum(0).square() >= _FEW_ROWS * squares.square().sum(0)) & ~constant_columns(features)
+    typical = spreads[supported].median() if supported.any() else spreads.max()
+    scales = torch.where(supported, 1.0, (spreads / typical).clamp(max=1))
+    (variance,), _ = prior_variances([standard_columns(features) * scales], standard_columns(response), [None])
+    return scales, min(_MOST_DECAY, 1 / float(variance))
+
+
+class BasisHead(nn.Module):
+    """Linear in standardised features, each shrunk to its prior scale."""
+
+    scales: Tensor
+
+    def __init__(self, scales: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("scales", scales)
+        self.linear = linear(scales[None])
+
+    def forward(self, standard: Tensor) -> Tensor:
+        return self.linear(standard * self.scales)

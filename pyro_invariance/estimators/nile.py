@@ -1,0 +1,241 @@
+"""NILE: the most predictive invariant spline, linear beyond the data."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from scipy.special import ndtr
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from pyro_invariance.estimators.curves import CurveEstimator
+from pyro_invariance.inputs.dataset import Dataset, answer_like, read_rows
+from pyro_invariance.inputs.settings import Device, require_count, require_number
+from pyro_invariance.report.figures import plot_curve
+from pyro_invariance.report.summary import Summary, describe_rows, summarise
+from pyro_invariance.stats.additive import AdditiveSplines, Smoother
+from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.stats.null_law import InvarianceTest
+from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, NotIdentifiedWarning, NotInvariantWarning, Status
+from pyro_invariance.stats.projection import require_full_rank
+from pyro_invariance.stats.weight_search import edge_of_acceptance
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_LEAST_SLACK = 1e-6
+_USELESS = 0.001
+_EXTRAPOLATION = "Beyond the range of X the fit continues as a straight line, an assumption that no data can check."
+
+
+class NILE(CurveEstimator):
+    """Nonlinear intervention-robust linear extrapolator: PULSE for penalised splines.
+
+    With r the residual and P a spline smoother on the instruments, it minimises
+    ``|r|^2 + weight |P r|^2 + smoothing * integral of f''^2`` at the least weight for which ``E[r | A] = 0`` is not
+    rejected. It assumes independent rows, noise of constant variance, and a causal function that is linear beyond the
+    range of X. Several predictors, and several instruments, each enter additively. After Christiansen, Pfister,
+    Jakobsen, Gnecco and Peters, "A causal framework for distribution generalization", IEEE TPAMI 2021.
+
+    Parameters
+    ----------
+    weight : "auto" or float
+        The paper's lambda. A number turns the search off; ``inf`` drops ``|r|^2`` and gives ``|P r|^2`` weight one.
+    smoothing, instrument_smoothing : "auto" or float
+        The paper's gamma and delta, in the data's units. "auto" is restricted maximum likelihood for the regression
+        of y on X, times ``1 + weight``, and for that of y on the instruments.
+    n_splines, n_instrument_splines : int
+        Cubic B-splines per numeric column.
+    alpha, missing, device
+        As in :class:`Trainer`.
+
+    Attributes
+    ----------
+    status_, statistic_, p_value_
+        The outcome, and the test of the returned fit.
+    weight_, smoothing_, instrument_smoothing_ : float
+    instrument_p_values_ : (d,)
+        For each predictor, of the hypothesis that the instruments do not move its mean.
+
+    Examples
+    --------
+    >>> a, h, e = np.random.default_rng(0).uniform(-1, 1, size=(3, 20_000))
+    >>> x = a + h
+    >>> model = NILE().fit(x, np.sin(x) + h + e / 4, a)
+    >>> model.status_, model.predict([0.5]).round(1), model.outside_support([0.5, 3.0])
+    ('invariant', array([0.5]), array([False,  True]))
+    """
+
+    def __init__(
+        self,
+        weight: float | str = "auto",
+        *,
+        smoothing: float | str = "auto",
+        instrument_smoothing: float | str = "auto",
+        n_splines: int = 50,
+        n_instrument_splines: int = 50,
+        alpha: float = 0.05,
+        missing: str = "raise",
+        device: Device = None,
+    ) -> None:
+        self.weight = weight
+        self.smoothing = smoothing
+        self.instrument_smoothing = instrument_smoothing
+        self.n_splines = n_splines
+        self.n_instrument_splines = n_instrument_splines
+        self.alpha = alpha
+        self.missing = missing
+        self.device = device
+
+    def fit(self, X: Any, y: Any, instruments: Any) -> Self:
+        """Fit to X (n, d), y (n,) and instruments (n, k): tensors, arrays or tables."""
+        self._forget()
+        require_number("alpha", self.alpha, below=1)
+        for name in ("weight", "smoothing", "instrument_smoothing"):
+            if getattr(self, name) != "auto" and (name, getattr(self, name)) != ("weight", math.inf):
+                require_number(f'{name}, unless "auto",', getattr(self, name), zero=name == "weight")
+        data = Dataset.read(X, y, instruments, None, missing=self.missing, device=self.device).flattened()
+        splines = AdditiveSplines.of(data.predictors, require_count("n_splines", self.n_splines, 4))
+        of_instruments = AdditiveSplines.of(
+            data.instruments, require_count("n_instrument_splines", self.n_instrument_splines, 4)
+        )
+        require_full_rank(data.design(), data.design_names)
+        family = _Family(data, splines, of_instruments, self.smoothing, self.instrument_smoothing)
+        status, slack = self._search(family)
+        coefficients = family.solve(slack)
+        test = family.test(coefficients)
+        self.splines_, self.spline_coef_, self.ordinary_spline_coef_ = splines, coefficients, family.solve(1.0)
+        self.status_, self.statistic_, self.p_value_ = status, test.statistic, test.p_value
+        self.weight_ = 1 / slack - 1 if self.weight == "auto" else float(self.weight)
+        self.smoothing_ = family.smoothing_at(slack) / (slack or 1.0)
+        self.instrument_smoothing_, self.instrument_p_values_ = family.instrument_smoothing, family.relevance()
+        self.intercept_, self.n_rows_ = family.mean, family.n
+        self._remember_columns(data)
+        if status == "rejected":
+            warnings.warn(f"{MEANINGS[status]} The nearest fit was kept.", NotInvariantWarning, stacklevel=2)
+        if self._unmoved() and self.weight_ + (self.weight == "auto") > 0:
+            warnings.warn(self._unmoved(), NotIdentifiedWarning, stacklevel=2)
+        return self
+
+    def _search(self, family: _Family) -> tuple[Status, float]:
+        """The status and the slack, which is ``1 / (1 + weight)``."""
+        if self.weight != "auto":
+            return "fixed", 1 / (1 + float(self.weight))
+
+        def p_value(slack: float) -> float:
+            return family.test(family.solve(slack)).p_value
+
+        if (ordinary := p_value(1.0)) >= self.alpha:
+            return "unconstrained", 1.0
+        if (best := p_value(_LEAST_SLACK)) < self.alpha:
+            return "rejected", _LEAST_SLACK if family.is_smoothing_scaled else 0.01
+        bracket = (1.0, ordinary), (_LEAST_SLACK, best)
+        return "invariant", edge_of_acceptance(p_value, *bracket, alpha=self.alpha, tolerance=1e-6, steps=60)
+
+    def _unmoved(self) -> str:
+        if self.instrument_p_values_.min() <= _USELESS:
+            return ""
+        return (
+            f"The instruments show no effect on the mean of X (p = {self.instrument_p_values_.min():.2g}), so the "
+            "fit is about the ordinary regression, however confounded that is. HSICX can use an effect on its spread."
+        )
+
+    def predict(self, X: Any) -> Any:
+        """Predictions of shape (n,): a tensor for tensors, else a NumPy array. Named columns go by name."""
+        check_is_fitted(self)
+        tables, _ = read_rows({"X": X}, like={"X": self.supports_[0].schema}, min_rows=1)
+        return answer_like(self.intercept_ + self.splines_.evaluate(tables["X"].values, self.spline_coef_), X)
+
+    def summary(self) -> Summary:
+        """The outcome and the instruments' relevance, as text and (in a notebook) as tables."""
+        check_is_fitted(self)
+        facts = {
+            "status": self.status_,
+            "weight": self.weight_,
+            "p-value": f"{self.p_value_:.3g} (level {self.alpha:g})",
+            "smoothing": f"{self.smoothing_:.4g} (instruments {self.instrument_smoothing_:.4g})",
+            "rows": describe_rows(self.n_rows_, self.n_dropped_),
+        }
+        names = self.supports_[0].schema.design_names
+        table = [("predictor", "p-value of no instrument effect"), *zip(names, self.instrument_p_values_, strict=True)]
+        meaning = " ".join([MEANINGS[self.status_], *[PREDICTION_ONLY] * (self.status_ == "invariant")])
+        return summarise("NILE", facts, [table], [note for note in (meaning, self._unmoved(), _EXTRAPOLATION) if note])
+
+    def plot(self, ax: Axes | None = None, *, predictor: str | None = None) -> Axes:
+        """The fitted and the ordinary curve along one predictor, with the others at their medians."""
+        check_is_fitted(self)
+        name, grid, support, rows = self._line_through_centre(predictor)
+        curves = {
+            label: self.intercept_ + self.splines_.evaluate(rows.values, coefficients).numpy()
+            for label, coefficients in (("NILE", self.spline_coef_), ("ordinary fit", self.ordinary_spline_coef_))
+        }
+        return plot_curve(name, grid, curves, support, None, ax)
+
+
+class _Family:
+    """The fits at every weight, from one pass over the rows. A residual is a combination of ``[B, y]``."""
+
+    def __init__(
+        self,
+        data: Dataset,
+        splines: AdditiveSplines,
+        of_instruments: AdditiveSplines,
+        smoothing: float | str,
+        instrument_smoothing: float | str,
+    ) -> None:
+        self.n, self.mean, self.splines = len(data.response), float(data.response.mean()), splines
+        k = splines.size + 1
+        step = chunk_rows((k + of_instruments.size) // 4, data.response.device)
+        sums: Any = 0
+        for x, y, a in zip(
+            *(v.split(step) for v in (data.predictors.values, data.response, data.instruments.values)), strict=True
+        ):
+            columns: Tensor = torch.cat([splines.matrix(x), y[:, None] - self.mean, of_instruments.matrix(a)], 1)
+            sums = sums + columns.T @ columns
+        sums = sums.cpu().numpy()
+        self.gram, self.cross, self.roughness = sums[:k, :k], sums[k:, :k], splines.roughness()
+        self.smoother = Smoother(sums[k:, k:], of_instruments.roughness(), self.n)
+        if self.smoother.n_free + splines.n_free >= self.n:
+            raise ValueError(f"Too few rows: the lines and categories of X and the instruments use up all {self.n}.")
+        self.is_smoothing_scaled = smoothing == "auto"
+        total = self.gram[-1, -1]
+        if smoothing == "auto":
+            smoothing = Smoother(self.gram[:-1, :-1], self.roughness, self.n).tune(self.gram[:-1, -1], total)
+        if instrument_smoothing == "auto":
+            instrument_smoothing = self.smoother.tune(self.cross[:, -1], total)
+        self.smoothing, self.instrument_smoothing = float(smoothing), float(instrument_smoothing)
+        self.shrinkage = self.smoother.shrinkage(self.instrument_smoothing)
+        self.scores = self.smoother.scores(self.cross)
+        smoothed = self.shrinkage[:, None] * self.scores
+        self.smoothed_gram = smoothed.T @ smoothed
+
+    def smoothing_at(self, slack: float) -> float:
+        """The factor of the roughness, once the objective is divided by ``1 + weight``."""
+        return self.smoothing if self.is_smoothing_scaled or slack == 0 else self.smoothing * slack
+
+    def solve(self, slack: float) -> np.ndarray:
+        gram = slack * self.gram + (1 - slack) * self.smoothed_gram
+        system = gram[:-1, :-1] + self.smoothing_at(slack) * self.roughness
+        if slack == 0 and self.smoother.rank < self.splines.n_free:
+            raise ValueError("The instruments are too few for weight=inf to determine the fit. Use a finite weight.")
+        return np.linalg.solve(system, gram[:-1, -1])
+
+    def test(self, coefficients: np.ndarray) -> InvarianceTest:
+        """``(|P r|^2 - s2 tr P^2) / (s2 sqrt(2 tr P^4))`` against the normal law, with s2 the variance of r - P r."""
+        residual = np.append(-coefficients, 1.0)
+        squares, nu = (self.scores @ residual) ** 2, self.shrinkage
+        rest = residual @ self.gram @ residual - squares @ (nu * (2 - nu))
+        variance = max(rest, 1e-10 * self.gram[-1, -1]) / (self.n - 1)  # an exact fit leaves only rounding error
+        statistic = float((squares @ nu**2 / variance - nu @ nu) / math.sqrt(2 * np.sum(nu**4)))
+        return InvarianceTest(statistic, float(ndtr(-statistic)))
+
+    def relevance(self) -> np.ndarray:
+        lines = self.splines.lines()
+        lines -= np.outer(self.splines.constant(), self.splines.constant() @ self.gram[:-1, :-1] @ lines / self.n)
+        totals = np.sum(lines * (self.gram[:-1, :-1] @ lines), 0)
+        crosses = (self.cross[:, :-1] @ lines).T
+        return np.array([self.smoother.p_value(cross, total) for cross, total in zip(crosses, totals, strict=True)])

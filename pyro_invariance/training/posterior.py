@@ -1,0 +1,95 @@
+"""The quasi-posterior ``exp(-statistic / 2)`` of the causal function, as a normal law around a fit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyro_invariance.penalties.features import BoundFeatures
+from pyro_invariance.training.confounding import MOST_ROWS_WORTH, Confounding
+from pyro_invariance.training.problem import Problem
+
+_MOST_DIRECTIONS = 256
+_MOST_INTEGRATED = 3
+_STEP = 0.01
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The parameters are ``mean + directions @ root @ z``, for standard normal z."""
+
+    mean: Tensor
+    directions: Tensor
+    root: Tensor
+
+    @classmethod
+    def around(cls, problem: Problem, point: Tensor, decay: float) -> Posterior:
+        """Its prior is the weight decay, and that the ordinary fit is off by about the size of the noise."""
+        assert isinstance(problem.bound, BoundFeatures)
+        n, residual, directions = len(problem), problem.residual_at(point), _directions(problem)
+        slopes = tangents(problem, point, directions, problem.inputs)
+        slopes = slopes - slopes.mean(0) if problem.free_intercept else slopes
+        variance = float(residual.var())
+        prior = slopes.T @ slopes / (n * variance)
+        if problem.controls is not None:
+            explained = slopes - problem.bound.adjusted(slopes)
+            prior += explained.T @ explained / variance  # the residual has no trend in the controls
+        if problem.is_flexible and (confounding := Confounding.of(problem, residual, cautious=True)):
+            prior = min(n, MOST_ROWS_WORTH) * confounding.loss(slopes)
+        sizes = problem.step_sizes.square() * problem.prior_precisions
+        prior.diagonal().add_(1e-9 * prior.diagonal().max() + decay * (1 if problem.is_network else sizes))
+        whitening = torch.linalg.inv(torch.linalg.cholesky(prior)).T
+        _, jacobian, noise = problem.bound.linearise(residual, slopes @ whitening)
+        # Chance alone gives the Jacobian some size, which is no information; and chance adds to the error as well.
+        information, axes = torch.linalg.eigh(jacobian.T @ jacobian - 2 * noise)
+        posterior = cls(point, directions, whitening @ axes * (1 + information.clamp(min=0)).rsqrt())
+        if not problem.is_flexible:
+            for axis in range(min(_MOST_INTEGRATED, int((information < n / 10).sum()))):
+                posterior = posterior._integrated(problem, axis, decay, float(information[axis]))
+        problem.parameters.write(point)
+        return posterior
+
+    def _integrated(self, problem: Problem, axis: int, decay: float, information: float) -> Posterior:
+        """With the exact mean and variance along one axis.
+
+        A weakly identified direction is far from normal: an instrument that only scales X leaves two mirror minima.
+        """
+        reach = min(12.0, 2.5 * (1 + max(information, 0)) ** 0.5)
+        steps = torch.linspace(-reach, reach, 41, dtype=torch.float64, device=self.mean.device)
+        direction = self.directions @ self.root[:, axis]
+        statistics, losses = [], []
+        for step in steps:
+            point = self.mean + step * direction
+            residual = problem.residual_at(point)
+            statistics.append(len(problem) * problem.bound.value(residual, None) + decay * point @ point)
+            losses.append(problem.mean_loss(residual))
+        loss = torch.stack(losses).nan_to_num(torch.inf)
+        mass = (-(torch.stack(statistics).nan_to_num(torch.inf) + loss / loss.min()) / 2).softmax(0)
+        centre = mass @ steps
+        root = self.root.clone()
+        root[:, axis] *= (mass @ (steps - centre).square() + (steps[1] - steps[0]) ** 2 / 12).sqrt()
+        return Posterior(self.mean + centre * direction, self.directions, root)
+
+
+def tangents(problem: Problem, point: Tensor, directions: Tensor, inputs: Tensor) -> Tensor:
+    """How the function's values on these inputs change along each direction: shape (n, directions)."""
+
+    def values(parameters: Tensor) -> Tensor:
+        problem.parameters.write(parameters)
+        return problem.function(inputs)
+
+    with torch.no_grad():
+        changes = [values(point + step) - values(point - step) for step in _STEP * directions.T]
+    problem.parameters.write(point)
+    return torch.stack(changes, 1) / (2 * _STEP)
+
+
+def _directions(problem: Problem) -> Tensor:
+    """One per parameter; for a large network, random ones whose combinations have the same prior."""
+    sizes = problem.step_sizes
+    if len(sizes) <= _MOST_DIRECTIONS or not problem.is_network:
+        return sizes.diag()
+    noise = torch.randn(len(sizes), _MOST_DIRECTIONS, dtype=sizes.dtype, device="cpu").to(sizes.device)
+    return sizes[:, None] * noise / _MOST_DIRECTIONS**0.5
