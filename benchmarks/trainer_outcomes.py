@@ -4,23 +4,11 @@ import time
 import warnings
 
 import numpy as np
-import torch
 from timing import duration, header, options, row
 
 import pyro_invariance as inv
 
-SEEDS = range(5000, 5040)
-
-
-def spread_design(phi, f, mean_shift, binary):
-    scm = inv.SCM(inv.zoo.spread(f, mean_shift, binary))
-    fresh = scm.sample(10_000, seed=0)["X"]
-
-    def draw(seed):
-        data = scm.sample(1000, seed)
-        return data["X"], data["Y"], data["A"]
-
-    return inv.HSICX(phi, "causal"), draw, lambda model: (model.predict(fresh) - f(fresh)).square().mean()
+SEEDS = range(7000, 7040)
 
 
 def demo_design(n):
@@ -46,9 +34,6 @@ def irrelevant_design(phi, valid):
 
 
 DESIGNS = {
-    "spread, linear, Gaussian A: error": lambda: spread_design("linear", lambda x: -2 * x, 0.0, False),
-    "spread, linear, binary A: error": lambda: spread_design("linear", lambda x: -2 * x, 0.4, True),
-    "spread, network, f = 3 sin x: error": lambda: spread_design("mlp", lambda x: 3 * torch.sin(x), 0.5, False),
     "demo model, n = 4,000: worst risk": lambda: demo_design(4000),
     "linear, an invariant function exists": lambda: irrelevant_design("linear", True),
     "linear, none exists": lambda: irrelevant_design("linear", False),

@@ -62,6 +62,18 @@ def estimator(phi):
     return job
 
 
+def causal_questions(device):
+    x, y, a = rows(device)
+    spline, quadratic = (inv.HSICX(phi, "causal").fit(x, y, a) for phi in ("spline", lambda X: torch.cat([X, X**2], 1)))
+    edges = x.new_tensor(quadratic.conf_set("phi0")).flatten()
+    return torch.cat([*spline.effect(x[:3], x[3:6]), edges[edges.isfinite()], spline.outside_support(3 * x[:9])])
+
+
+def nile(device):
+    x, y, a = rows(device)
+    return inv.NILE().fit(x, y, {"a": a, "label": ["u", "v"] * 400}).predict(2 * x)
+
+
 def trained(**options):
     def job(device):
         x, y, a = rows(device)
@@ -108,6 +120,8 @@ JOBS = {
     "linear": (estimator("linear"), 1e-3),
     "basis": (estimator(lambda X: torch.cat([X, X.tanh()], 1)), 1e-3),
     "mlp": (estimator("mlp"), 0.1),
+    "effects": (causal_questions, 0.02),
+    "nile": (nile, 1e-5),
     "network": (trained(), 0.1),
     "minibatches": (trained(weight=1, batch_size=100, epochs=3, loss=nn.HuberLoss()), 0.05),
     "linear family": (linear_family, 1e-8),

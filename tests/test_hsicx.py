@@ -54,6 +54,7 @@ def test_bumps_that_few_rows_reach_do_not_blow_up():
 PHIS = {
     "linear": "linear",
     "mlp": "mlp",
+    "spline": "spline",
     "function": quadratic,
     "module": nn.Sequential(nn.Linear(1, 12), nn.Tanh()),
     "module without parameters": nn.Identity(),
@@ -74,7 +75,7 @@ def test_every_phi_follows_the_estimator_contract(rng, phi):
     assert inv.HSICPenalty().test(y - prediction, a, controls).p_value == pytest.approx(model.p_value_, rel=1e-3)
     np.testing.assert_array_equal(clone(model).fit(X, y, a, controls).predict(X, controls), prediction)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(X, controls.iloc[:, ::-1]), prediction)
-    if hasattr(model, "coef_"):
+    if hasattr(model, "coef_") and phi != "spline":
         features = np.column_stack([x, x**2])[:, : len(model.coef_)]
         dummies = np.column_stack([controls["age"], controls["site"] == "south"])
         np.testing.assert_allclose(

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LEAST_SLACK = 1e-6
+_FALLBACK_ROWS = 30  # what the plain loss is worth once nothing passes
 _USELESS = 0.001
 _EXTRAPOLATION = "Beyond the range of X the fit continues as a straight line, an assumption that no data can check."
 
@@ -116,7 +117,7 @@ class NILE(CurveEstimator):
         self.intercept_, self.n_rows_ = family.mean, family.n
         self._remember_columns(data)
         if status == "rejected":
-            warnings.warn(f"{MEANINGS[status]} The nearest fit was kept.", NotInvariantWarning, stacklevel=2)
+            warnings.warn(f"{MEANINGS[status]} A nearly invariant fit was kept.", NotInvariantWarning, stacklevel=2)
         if self._unmoved() and self.weight_ + (self.weight == "auto") > 0:
             warnings.warn(self._unmoved(), NotIdentifiedWarning, stacklevel=2)
         return self
@@ -132,7 +133,7 @@ class NILE(CurveEstimator):
         if (ordinary := p_value(1.0)) >= self.alpha:
             return "unconstrained", 1.0
         if (best := p_value(_LEAST_SLACK)) < self.alpha:
-            return "rejected", _LEAST_SLACK if family.is_smoothing_scaled else 0.01
+            return "rejected", min(1.0, _FALLBACK_ROWS / family.n)
         bracket = (1.0, ordinary), (_LEAST_SLACK, best)
         return "invariant", edge_of_acceptance(p_value, *bracket, alpha=self.alpha, tolerance=1e-6, steps=60)
 

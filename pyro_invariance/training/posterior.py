@@ -46,8 +46,13 @@ class Posterior:
         information, axes = torch.linalg.eigh(jacobian.T @ jacobian - 2 * noise)
         posterior = cls(point, directions, whitening @ axes * (1 + information.clamp(min=0)).rsqrt())
         if not problem.is_flexible:
-            for axis in range(min(_MOST_INTEGRATED, int((information < n / 10).sum()))):
+            weak = int((information < n / 10).sum())
+            for axis in range(min(_MOST_INTEGRATED, weak)):
                 posterior = posterior._integrated(problem, axis, decay, float(information[axis]))
+            # Along a direction that the instruments do not move, the statistic's ups and downs are only noise.
+            prior_root = whitening @ axes[:, :weak]
+            moved = problem.bound.moves(slopes @ prior_root)
+            posterior.root[:, :weak] = posterior.root[:, :weak].where(moved, prior_root)
         problem.parameters.write(point)
         return posterior
 

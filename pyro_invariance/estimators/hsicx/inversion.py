@@ -25,22 +25,18 @@ def conf_set(
 
     ``residual`` is that of the estimate. The search is on a geometric grid around it, with each edge refined.
     """
-    column, others = features[:, position], features[:, torch.arange(features.shape[1]) != position]
-    # Free to grow, a column that the instruments do not move would drown any dependence. Least squares settles it.
-    moved = bound.moves(others)
-    settled = orthonormal_basis(others[:, ~moved], bound.control_basis)
-    column, residual = (project_out(bound.adjusted(v - v.mean()), settled) for v in (column, residual))
-    free = project_out(orthonormal_basis(others[:, moved], bound.control_basis), settled)
-    own = float(project_out(column, orthonormal_basis(free)).std())
-    if own <= 1e-7 * float(features[:, position].std()):
+    column, others = features[:, position], torch.cat([features[:, :position], features[:, position + 1 :]], 1)
+    unmoved = orthonormal_basis(others[:, ~bound.moves(others)], bound.control_basis)
+    free = orthonormal_basis(others, bound.control_basis)
+    column = project_out(bound.adjusted(column - column.mean()), free)
+    if column.std() <= 1e-7 * features[:, position].std():
         return [(-math.inf, math.inf)]
-    unit = float(residual.std()) / own
-    solved: dict[float, Tensor] = {0.0: residual}
+    unit = float(residual.std() / column.std())
+    solved = {0.0: bound.adjusted(residual - residual.mean())}
 
     def margin(offset: float) -> float:
         nearest = min(solved, key=lambda other: abs(other - offset))
-        start = solved[nearest] - (offset - nearest) * unit * project_out(column, orthonormal_basis(free))
-        solved[offset] = _least_dependent(bound, start, free)
+        solved[offset] = _least_dependent(bound, solved[nearest] - (offset - nearest) * unit * column, free, unmoved)
         return math.log(max(bound.test_vector(solved[offset]).p_value, 1e-300) / alpha)
 
     first = len(residual) ** -0.5
@@ -57,15 +53,26 @@ def conf_set(
     return list(zip(values[::2], values[1::2], strict=True))
 
 
-def _least_dependent(bound: BoundFeatures, residual: Tensor, free: Tensor) -> Tensor:
-    """Gauss-Newton over additions of the free columns."""
+def _least_dependent(bound: BoundFeatures, residual: Tensor, free: Tensor, unmoved: Tensor) -> Tensor:
+    """Gauss-Newton over additions of the free columns.
+
+    Free to grow, a column that the instruments do not move would drown any dependence. Such columns may make up at
+    most half of the residual's variance.
+    """
+
+    def limited(trial: Tensor) -> Tensor:
+        rest = project_out(trial, unmoved)
+        return rest + (trial - rest) * (rest.norm() / (trial - rest).norm()).clamp(max=1)
+
+    residual = limited(residual)
     for _ in range(20 if free.shape[1] else 0):
         moments, jacobian, noise = bound.linearise(residual, free)
         step = free @ torch.linalg.solve(jacobian.T @ jacobian + 0.01 * noise, -jacobian.T @ moments)
-        statistic = float(moments @ moments)
-        trials = ((bound.n * float(bound.value(residual + step / 3**k, None)), k) for k in range(5))
-        value, shrink = next((trial for trial in trials if trial[0] < statistic), (statistic, math.inf))
-        residual = residual + step / 3**shrink
+        statistic = value = float(moments @ moments)
+        for trial in (limited(residual + step / 3**shrink) for shrink in range(5)):
+            if (value := bound.n * float(bound.value(trial, None))) < statistic:
+                residual = trial
+                break
         if statistic - value < 0.01 * max(1.0, statistic / 10):
             break
     return residual
