@@ -132,15 +132,6 @@ class InstrumentalEstimator(LinearEstimator):
     def _fuller_slack(self, constant: float) -> float:
         return self._factors.path.liml_slack + constant / self._factors.residual_df
 
-    def _position(self, name: str | int | None) -> int:
-        names = list(self.coef_names_)
-        if name is None and len(names) == 1:
-            return 0
-        if isinstance(name, int | np.integer) and 0 <= name < len(names):
-            return int(name)
-        require_known("name", [str(name)], names, "predictor")
-        return names.index(name)
-
     def _inference(self, critical: str) -> AndersonRubin:
         check_is_fitted(self)
         require_choice("critical", critical, ("f", "chi2"))
@@ -155,7 +146,7 @@ class InstrumentalEstimator(LinearEstimator):
         """
         test = self._inference(critical)
         if name is not None:
-            return test.test(test.span(self._position(name), float(value)), critical)
+            return test.test(test.span(position_of(name, list(self.coef_names_)), float(value)), critical)
         if np.size(value) not in (1, len(self.coef_)):
             raise ValueError(f"value has {np.size(value)} entries for {len(self.coef_)} predictors. Pass one for each.")
         residual = test.residual(np.ravel(value))
@@ -167,16 +158,26 @@ class InstrumentalEstimator(LinearEstimator):
         It is unbounded if the instruments are too weak or too few, and empty if they contradict each other.
         """
         level = require_number("alpha", self._level if alpha is None else alpha, below=1)
-        return list(self._inference(critical).conf_set(self._position(name), level, critical))
+        return list(self._inference(critical).conf_set(position_of(name, list(self.coef_names_)), level, critical))
 
     def _inference_facts(self) -> dict[str, str]:
         return {"covariance": self._covariance + (f" ({self._n_clusters} clusters)" if self._n_clusters else "")}
 
     def _inference_tables(self, diagnosis: Diagnosis) -> list[Any]:
-        sets = [(name, _describe_set(self.conf_set(position))) for position, name in enumerate(self.coef_names_)]
+        sets = [(name, describe_set(self.conf_set(position))) for position, name in enumerate(self.coef_names_)]
         heading = ("causal effect of", f"{100 * (1 - self._level):g}% Anderson-Rubin set")
         return [[heading, *sets], *diagnosis.tables()]
 
 
-def _describe_set(intervals: Intervals) -> str:
+def position_of(name: str | int | None, names: list[str]) -> int:
+    """Of a predictor that is given by name or number, or left out because it is the only one."""
+    if name is None and len(names) == 1:
+        return 0
+    if isinstance(name, int | np.integer) and 0 <= name < len(names):
+        return int(name)
+    require_known("name", [str(name)], names, "predictor")
+    return names.index(str(name))
+
+
+def describe_set(intervals: Intervals) -> str:
     return " or ".join(f"[{low:.4g}, {high:.4g}]" for low, high in intervals) or "empty"

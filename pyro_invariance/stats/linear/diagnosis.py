@@ -16,7 +16,7 @@ from pyro_invariance.stats.linear.anderson_rubin import RobustAndersonRubin
 from pyro_invariance.stats.linear.factorisation import Factorisation
 from pyro_invariance.stats.linear.rows import Rows
 
-_WEAK = 10.0
+WEAK_F = 10.0
 _ROWS_PER_MOMENT = 10
 
 
@@ -60,7 +60,7 @@ class Diagnosis(Report):
     @classmethod
     def of(cls, data: Factorisation, robust: RobustAndersonRubin | None, alpha: float) -> Diagnosis:
         path, k, d, residual_df = data.path, data.k, data.d, data.residual_df
-        rank = next((r for r in range(min(k, d)) if _rank_at_most(r, data, robust).p_value > alpha), min(k, d))
+        rank = demonstrable_rank(data, robust, alpha)
         X = data.values(data.predictors)
         shares = np.square(data.values(data.instruments).T @ X).sum(0) / np.square(X).sum(0)
         sargan = liml = None
@@ -68,15 +68,13 @@ class Diagnosis(Report):
             explained, total = data.sums_of_squares(path.coef(0.0))
             sargan = ChiSquareTest.of(data.n * explained / total, k - d)
             liml = ChiSquareTest.of(-residual_df * path.liml_slack, k - d)
-        directions = np.linalg.qr(path.directions[:, rank:])[0].T
-        directions *= np.sign(np.take_along_axis(directions, abs(directions).argmax(1)[:, None], 1))
         return cls(
             names=data.layout.names[data.layout.predictors],
             n_instruments=k,
             rank=rank,
-            unidentified_directions=directions,
+            unidentified_directions=orthonormal_rows(path.directions[:, rank:]),
             first_stage_f=residual_df / k * _odds(shares),
-            rank_test=_rank_at_most(d - 1, data, None) if k >= d else None,
+            rank_test=rank_at_most(d - 1, data, None) if k >= d else None,
             sargan=sargan,
             liml_overidentification=liml,
             alpha=alpha,
@@ -89,7 +87,7 @@ class Diagnosis(Report):
     @property
     def weak(self) -> bool:
         """Whether the least determined direction has an F below 10; each predictor's own F may still be large."""
-        return self.rank_test is None or self.rank_test.statistic / self.n_instruments < _WEAK
+        return self.rank_test is None or self.rank_test.statistic / self.n_instruments < WEAK_F
 
     def tables(self) -> list[Table]:
         tests = {
@@ -132,19 +130,31 @@ def directions_table(names: tuple[str, ...], directions: np.ndarray) -> list[Tab
     return [[("open direction", *names), *rows]] if rows else []
 
 
+def orthonormal_rows(columns: np.ndarray) -> np.ndarray:
+    """A basis of the columns' span, each row with its largest entry positive."""
+    rows = np.linalg.qr(columns)[0].T
+    return rows * np.sign(np.take_along_axis(rows, abs(rows).argmax(1)[:, None], 1))
+
+
 def _odds(shares: np.ndarray) -> np.ndarray:
     """Infinite for a predictor that the instruments determine."""
     return np.divide(shares, 1 - shares, out=np.full_like(shares, np.inf), where=shares < 1 - 1e-14)
 
 
-def _rank_at_most(rank: int, data: Factorisation, robust: RobustAndersonRubin | None) -> ChiSquareTest:
+def demonstrable_rank(data: Factorisation, robust: RobustAndersonRubin | None, alpha: float) -> int:
+    """The least rank of the instruments' covariance with X that is not rejected."""
+    full = min(data.k, data.d)
+    return next((rank for rank in range(full) if rank_at_most(rank, data, robust).p_value > alpha), full)
+
+
+def rank_at_most(rank: int, data: Factorisation, robust: RobustAndersonRubin | None) -> ChiSquareTest:
     """Test that the canonical correlations after the first ``rank`` are zero."""
     path, df = data.path, (data.k - rank) * (data.d - rank)
     if robust is None:
         return ChiSquareTest.of(data.residual_df * _odds(path.correlations[rank:] ** 2).sum(), df)
     axes, rest = path.instrument_axes[:, rank:], slice(rank, data.d)
     moments = (axes.T @ robust.moments[:, rest]).ravel()
-    scatter = np.einsum("iu,iajb,jv->uavb", axes, robust.scatter[:, rest, :, rest], axes, optimize=True)
+    scatter = axes.T @ np.tensordot(axes.T, robust.scatter[:, rest, :, rest], 1)
     return ChiSquareTest.of(moments @ np.linalg.lstsq(scatter.reshape(df, df), moments, rcond=1e-12)[0], df)
 
 

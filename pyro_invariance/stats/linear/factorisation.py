@@ -132,10 +132,14 @@ class KClassPath:
         self.moments = self.instrument_axes.T @ (Z.T @ ordinary_residual)
         self.rank = int((self.correlations > 1e-8).sum())
 
-    def coef(self, slack: float) -> np.ndarray:
-        """At slack 0 with too few instruments, this is the most predictive invariant solution."""
+    def coef(self, slack: float, exact: int = 0) -> np.ndarray:
+        """At slack 0 with too few instruments, this is the most predictive invariant solution.
+
+        The first ``exact`` directions get no slack.
+        """
         s = self.correlations[: self.rank]
         gains = -s / (1 - s**2) if slack == np.inf else (1 - slack) * s / (slack + (1 - slack) * s**2)
+        gains[:exact] = 1 / s[:exact]
         return self.ordinary + self.directions[:, : self.rank] @ (gains * self.moments[: self.rank])
 
     def curvature(self, slack: float) -> np.ndarray:

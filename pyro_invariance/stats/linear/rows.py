@@ -42,11 +42,12 @@ class Rows:
     """The matrix ``[1, controls, instruments, X, y]``, shifted and weighted, in chunks."""
 
     def __init__(self, data: Dataset, intercept: bool) -> None:
-        self.tables = [table for table in (data.controls, data.instruments, data.predictors) if table is not None]
+        blocks = self._blocks(data)
+        self.tables = [table for block in blocks for table in block]
         self.response, self.weights = data.response, data.weights()
         self.device = data.response.device
         self.n = len(self.response) if self.weights is None else int(self.weights.count_nonzero())
-        names = [table.schema.design_names for table in self.tables]
+        names = [[name for table in block for name in table.schema.design_names] for block in blocks]
         end = intercept + sum(map(len, names))
         if end > MAX_COLUMNS:
             widest = max(self.tables, key=lambda table: len(table.schema.design_names))
@@ -70,6 +71,10 @@ class Rows:
             (*["intercept"] * intercept, *(name for part in names for name in part), "y"),
             self.origin.cpu().numpy(),
         )
+
+    def _blocks(self, data: Dataset) -> list[list[Table]]:
+        """The tables of the controls, of the instruments and of X."""
+        return [[] if data.controls is None else [data.controls], [data.instruments], [data.predictors]]
 
     def _assemble(self, rows: slice | Tensor) -> Tensor:
         response = self.response[rows, None]
