@@ -1,0 +1,162 @@
+"""Sums over the rows of a lagged equation. The lags are views of the series, assembled a chunk at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy.fft import irfft, next_fast_len, rfft
+from torch import Tensor
+
+from pyro_invariance.inputs.dataset import Dataset
+from pyro_invariance.inputs.table import Schema, Table
+from pyro_invariance.inputs.timeline import Timeline
+from pyro_invariance.stats.linear.anderson_rubin import MAX_ROBUST_MOMENTS
+from pyro_invariance.stats.linear.rows import Rows
+from pyro_invariance.stats.series.lags import Lags, Terms, lag_name
+
+RESPONSE = Schema(("y",), (None,))
+
+_SPARE_ROWS = 10
+_AUTOCORRELATION_ROWS = 2**14
+
+
+def lagged(tables: dict[str, Table], terms: Terms, depth: int) -> list[Table]:
+    """The terms, for the rows from number ``depth`` on."""
+    views = []
+    for argument, lags in terms.items():
+        table = tables[argument]
+        for lag in lags:
+            schema = replace(table.schema, names=tuple(lag_name(name, lag) for name in table.schema.names))
+            views.append(Table(argument, table.values[depth - lag : len(table) - lag], schema))
+    return views
+
+
+class LaggedRows(Rows):
+    """``[1, controls, conditioning set, instruments, regressors, y]`` in order of time.
+
+    A row that lacks part of its past has weight zero. With ``own_levels``, each series is centred on its own means.
+    """
+
+    hac_lags = 0
+    """How many steps apart :meth:`scores` lets rows be dependent."""
+
+    def __init__(self, data: Dataset, timeline: Timeline, lags: Lags, own_levels: bool) -> None:
+        self.lags, depth = lags, lags.depth
+        self.usable = timeline.has_past(depth)
+        self._require_rows(timeline, _SPARE_ROWS)
+        self.ticks = timeline.ticks[depth:]
+        device = data.response.device
+        self.sources = {
+            "X": data.predictors,
+            "y": Table("y", data.response[:, None], RESPONSE),
+            "instruments": data.instruments,
+        }
+        extras = {}
+        if not self.usable.all():
+            weights = torch.tensor(self.usable[:, None], dtype=torch.float64, device=device)
+            extras["sample_weight"] = Table("sample_weight", weights, Schema(("usable",), (None,)))
+        super().__init__(replace(data, response=data.response[depth:], extras=extras), intercept=True)
+        moments, regressors = (part.stop - part.start for part in (self.layout.instruments, self.layout.predictors))
+        if moments * (regressors + 1) > MAX_ROBUST_MOMENTS:
+            raise ValueError(
+                f"{moments} lagged instruments times ({regressors} regressors + 1) is past the limit of "
+                f'{MAX_ROBUST_MOMENTS:,}. Lower order or instrument_lags, or use method="conditional".'
+            )
+        self._levels: Tensor | None = None
+        self._labels: dict[int, Hashable] = {}
+        if own_levels and len(timeline.labels) > 1:
+            self._centre_series(timeline.series[depth:], timeline.labels)
+        self._require_rows(timeline, self.layout.width + len(self._labels) + _SPARE_ROWS)
+
+    def _require_rows(self, timeline: Timeline, needed: int) -> None:
+        if (usable := int(self.usable.sum())) < needed:
+            step = f" of {timeline.clock}" if timeline.clock else ""
+            raise ValueError(
+                f"Too few rows: {usable} of {len(timeline.rows)} follow {self.lags.depth} unbroken steps{step} in "
+                f"their series, but at least {needed} are needed. Add rows, fill the gaps, or use fewer lags."
+            )
+
+    def _blocks(self, data: Dataset) -> list[list[Table]]:
+        lags, depth = self.lags, self.lags.depth
+        controls = [] if data.controls is None else [replace(data.controls, values=data.controls.values[depth:])]
+        given, *rest = (
+            lagged(self.sources, terms, depth) for terms in (lags.conditioning, lags.instruments, lags.regressors)
+        )
+        return [controls + given, *rest]
+
+    def _centre_series(self, series: np.ndarray, labels: tuple[Hashable, ...]) -> None:
+        self._codes = torch.tensor(series, device=self.device)
+        present, first, sizes = np.unique(series[self.usable], return_index=True, return_counts=True)
+        self._labels = {code: labels[code] for code in present.tolist()}
+        # Starting from a row of each series leaves exact zeros in a column that is constant within series.
+        start = self.origin.new_zeros(len(labels), self.layout.width)
+        start[present, 1:] = self._assemble(torch.tensor(np.flatnonzero(self.usable)[first], device=self.device))[:, 1:]
+        self._levels, sums = start, torch.zeros_like(start)
+        for rows, chunk in self.chunks():
+            sums.index_add_(0, self._codes[rows], chunk)
+        self._levels[present, 1:] += sums[present, 1:] / sums.new_tensor(sizes)[:, None]
+
+    def intercepts(self, common: float, residual: np.ndarray) -> dict[Hashable, float]:
+        """Of each series, given that of the centred rows and the residual's weights; or one under the key None."""
+        if self._levels is None:
+            return {None: float(common)}
+        own = common + self._levels.cpu().numpy() @ residual
+        return {label: float(own[code]) for code, label in self._labels.items()}
+
+    def _assemble(self, rows: slice | Tensor) -> Tensor:
+        chunk = super()._assemble(rows)
+        return chunk if self._levels is None else chunk.sub_(self._levels[self._codes[rows]])
+
+    @cached_property
+    def factor(self) -> np.ndarray:
+        return self.triangle()
+
+    def _slots(self, reach: int, stop: int | None = None) -> np.ndarray:
+        """The rows' times, counted from zero, with gaps shortened to just over ``reach``."""
+        ticks = self.ticks[:stop]
+        return np.diff(ticks, prepend=ticks[0]).clip(max=reach + 1).cumsum()
+
+    def scores(self, left: np.ndarray, right: np.ndarray, groups: Tensor | None) -> np.ndarray:
+        """Newey and West's long-run scatter of the centred ``(row @ left) x (row @ right)``.
+
+        Bartlett's weights count the windows of ``hac_lags + 1`` steps that hold both of two rows. The scatter is
+        therefore that of the windows' sums, and its cost does not grow with the number of lags.
+        """
+        first, second = (torch.tensor(side.T, device=self.device) for side in (left, right))
+        mean = first.new_tensor((self.factor @ left).T @ (self.factor @ right) / self.n).reshape(-1, 1)
+        window, slots = self.hac_lags + 1, self._slots(self.hac_lags)
+        total, recent, done = mean.new_zeros(len(mean), len(mean)), mean.new_zeros(len(mean), window), 0
+
+        def add(terms: Tensor) -> Tensor:
+            """Count the windows that end at these terms, and return the last window's."""
+            running = torch.cat([recent, terms], 1)
+            last = running[:, -window:].clone()
+            running.cumsum_(1)
+            sums = running[:, window:] - running[:, :-window]
+            total.addmm_(sums, sums.T)
+            return last
+
+        for rows, chunk in self.chunks():
+            terms = ((first @ chunk.T)[:, None] * (second @ chunk.T)).flatten(0, 1)
+            terms.addmm_(mean, chunk.T[:1], alpha=-1)  # the intercept's column is zero in unusable rows
+            places = slots[rows] - done
+            if (span := int(places[-1]) + 1) > len(places):
+                terms = terms.new_zeros(len(mean), span).index_copy_(1, torch.tensor(places, device=self.device), terms)
+            recent, done = add(terms), done + span
+        add(torch.zeros_like(recent))
+        return (total / window).cpu().numpy()
+
+    def autocorrelations(self, weights: np.ndarray, reach: int) -> np.ndarray:
+        """Of the columns of ``rows @ weights`` at lags 0 to ``reach``, from the first usable rows."""
+        among = np.flatnonzero(self.usable)[:_AUTOCORRELATION_ROWS]
+        start, stop = int(among[0]), int(among[-1]) + 1
+        rows = slice(start, stop) if stop - start == len(among) else torch.tensor(among, device=self.device)
+        slots = self._slots(reach, stop)[among]
+        series = np.zeros((weights.shape[1], next_fast_len(int(slots[-1]) + reach + 1, real=True)))
+        series[:, slots] = (self._assemble(rows) @ self.origin.new_tensor(weights)).T.cpu().numpy()
+        covariances = irfft(abs(rfft(series)) ** 2, series.shape[1])[:, : reach + 1]
+        return covariances / covariances[:, :1].clip(min=1e-300)
