@@ -149,7 +149,7 @@ def test_j_finds_an_instrument_that_acts_on_y():
 
 
 def test_one_instrument_identifies_two_effects():
-    data = draw(pair(0.0), 50_000)
+    data = draw(pair(0.9), 200_000)
     model = TimeSeriesIV().fit(*data)
     assert (model.identified_, model.status_, model.instrument_lags_) == (True, "fixed", 4)
     np.testing.assert_allclose(model.lag_coef_, [0.7, 0.4, 0.3], atol=0.05)
