@@ -185,6 +185,14 @@ def test_seasonal_controls(method):
     np.testing.assert_allclose(forecast - 2 * wave[0], plain.predict_do([1, 2], X, y, controls="a"))
 
 
+def test_predicting_a_stretch_that_lacks_a_category():
+    X, y, instruments = DATA
+    labels = np.repeat(list("abc"), 200)
+    model = TimeSeriesIV(missing="drop").fit(X, y, instruments, labels)
+    stretch = model.predict(X[300:], np.append(y[300:-1], np.nan), labels[300:])
+    np.testing.assert_allclose(stretch[1:-1], model.predict(X, y, labels)[301:-1])
+
+
 def test_the_under_identified_estimate_keeps_its_risk():
     truth = pair(-0.6)
     with pytest.warns(inv.NotIdentifiedWarning, match="most predictive invariant"):

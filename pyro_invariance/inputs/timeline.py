@@ -143,6 +143,8 @@ def read_series(
         kept, order = kept.sort()
         tables = {name: replace(table, values=table.values[order]) for name, table in tables.items()}
     if dropped:
+        if like:  # a fitted category keeps its column, even if no row has it
+            tables = {name: table.conform(like[name]) for name, table in tables.items()}
         place = kept.long().cpu().numpy()
         timeline = replace(
             timeline, rows=timeline.rows[place], ticks=timeline.ticks[place], series=timeline.series[place]
