@@ -6,6 +6,7 @@ from pyro_invariance.estimators.hsicx import HSICX, Effect
 from pyro_invariance.estimators.kclass import KClass
 from pyro_invariance.estimators.nile import NILE
 from pyro_invariance.estimators.pulse import PULSE
+from pyro_invariance.estimators.time_series import TimeSeriesIV
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
 from pyro_invariance.penalties.hsic import hsic, hsic_test
 from pyro_invariance.penalties.independence import HSICPenalty
@@ -19,6 +20,7 @@ from pyro_invariance.scm.risk import Risk
 from pyro_invariance.stats.linear.diagnosis import Diagnosis, diagnose
 from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.outcomes import NotConvergedWarning, NotIdentifiedWarning, NotInvariantWarning
+from pyro_invariance.stats.series.staircase import VARIdentification, identify_var
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.trainer import Trainer
 
@@ -45,11 +47,14 @@ __all__ = [
     "NotInvariantWarning",
     "Penalty",
     "Risk",
+    "TimeSeriesIV",
     "Trainer",
+    "VARIdentification",
     "diagnose",
     "hsic",
     "hsic_test",
     "identify",
+    "identify_var",
     "invariance_factor",
     "plot_risk",
     "zoo",
