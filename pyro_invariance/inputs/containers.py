@@ -19,7 +19,7 @@ from torch import Tensor
 from pyro_invariance.inputs.table import Levels, Schema, Table, listed
 
 _NUMBER_AS_TEXT = re.compile(r"[-+\u2212(]?[$€£]?\s?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[%$€£)]?")
-_GROUPINGS = ("clusters", "environments")  # always labels, so "007" is no number
+_GROUPINGS = ("actions", "clusters", "environments")  # always labels, so "007" is no number
 _PREFIXES = {"instruments": "a", "controls": "w"}
 
 

@@ -83,6 +83,28 @@ def require_varying_instruments(instruments: Table) -> None:
         )
 
 
+def read_fit_rows(
+    required: Mapping[str, Any], optional: Mapping[str, Any], missing: str, device: Device
+) -> tuple[dict[str, Table], int]:
+    """As :func:`read_rows`, for a fit: no gradient flows back to the data."""
+    for name, data in required.items():
+        if data is None:
+            raise ValueError(f"{name} is None. Pass one row per observation.")
+    tables, dropped = read_rows({**required, **optional}, missing=missing, device=device)
+    return {name: Table(name, table.values.detach(), table.schema) for name, table in tables.items()}, dropped
+
+
+def response_column(table: Table) -> Tensor:
+    if table.schema.levels != (None,):
+        raise ValueError(
+            f"{table.argument} must be one numeric column, but it has the columns {listed(table.schema.names)} "
+            "or holds labels. Pass a single response, coded as numbers."
+        )
+    if _is_constant(table.values):
+        raise ValueError(f"{table.argument} is constant, so there is nothing to predict. Pass a response that varies.")
+    return table.values[:, 0]
+
+
 @dataclass(frozen=True)
 class Dataset:
     """The checked data of one fit."""
@@ -100,23 +122,12 @@ class Dataset:
         cls, X: Any, y: Any, instruments: Any, controls: Any, *, missing: str, device: Device, **extras: Any
     ) -> Dataset:
         required = {"X": X, "y": y, "instruments": instruments}
-        for name, data in required.items():
-            if data is None:
-                raise ValueError(f"{name} is None. Pass one row per observation.")
-        tables, dropped = read_rows({**required, "controls": controls, **extras}, missing=missing, device=device)
-        tables = {name: Table(name, table.values.detach(), table.schema) for name, table in tables.items()}
-        response = tables["y"]
-        if response.schema.levels != (None,):
-            raise ValueError(
-                f"y must be one numeric column, but it has the columns {listed(response.schema.names)} "
-                "or holds labels. Pass a single response, coded as numbers."
-            )
-        if _is_constant(response.values):
-            raise ValueError("y is constant, so there is nothing to predict. Pass a response that varies.")
+        tables, dropped = read_fit_rows(required, {"controls": controls, **extras}, missing, device)
+        response = response_column(tables["y"])
         require_varying_instruments(tables["instruments"])
         return cls(
             tables["X"],
-            response.values[:, 0],
+            response,
             tables["instruments"],
             tables.get("controls"),
             dropped,

@@ -1,0 +1,96 @@
+"""Cross-fitting scikit-learn regressors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, clone, is_classifier
+from sklearn.dummy import DummyRegressor
+from torch import Tensor
+
+from pyro_invariance.inputs.labels import Labels
+from pyro_invariance.inputs.seeding import seeded
+from pyro_invariance.stats.subsets.conditional import Comparison, compare_environments, require_few_environments
+
+FOLDS = 5
+MIN_ROWS = 20
+
+
+def require_regressor(regressor: Any) -> None:
+    if not isinstance(regressor, BaseEstimator) or not hasattr(regressor, "predict") or is_classifier(regressor):
+        raise ValueError(
+            f"regressor must be a scikit-learn regressor such as RandomForestRegressor(), but got {regressor!r}."
+        )
+
+
+class CrossFitting:
+    """The rows in a random order that does not depend on the one they came in. Folds take them in turn.
+
+    ``present`` turns columns of the design into what the regressor is given.
+    """
+
+    def __init__(
+        self,
+        regressor: Any,
+        design: Tensor,
+        response: Tensor,
+        environments: Labels,
+        seed: int,
+        present: Callable[[np.ndarray], Any] = np.asarray,
+    ) -> None:
+        if len(response) < MIN_ROWS:
+            raise ValueError(f"Too few rows: X has {len(response)}, but cross-validation needs at least {MIN_ROWS}.")
+        require_few_environments(environments)
+        X, y, codes = (part.cpu().numpy() for part in (design, response, environments.codes))
+        order = np.random.default_rng(seed).permutation(np.lexsort((codes, y)))
+        self.regressor, self.seed, self.present = regressor, seed, present
+        self.X, self.y, self.device = X[order], y[order], design.device
+        self.environments = Labels(environments.names, self.tensor(codes[order]))
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.as_tensor(values, device=self.device)
+
+    def fit(self, columns: Any, rows: Any = slice(None)) -> Any:
+        """A copy of the regressor, fitted to these design columns. Without any, the mean."""
+        X = self.X[rows][:, columns]
+        with seeded(self.seed):
+            return clone(self.regressor if X.shape[1] else DummyRegressor()).fit(self.present(X), self.y[rows])
+
+    def folds(self, columns: Any) -> Iterator[tuple[np.ndarray, Any]]:
+        """The rows of each fold, and a fit that has not seen them."""
+        for fold in range(FOLDS):
+            inside = np.arange(len(self.y)) % FOLDS == fold
+            yield inside.nonzero()[0], self.fit(columns, ~inside)
+
+    def predict(self, model: Any, X: np.ndarray) -> np.ndarray:
+        prediction = np.ravel(model.predict(self.present(X)))
+        if not np.isfinite(prediction).all():
+            raise ValueError("regressor predicts NaN or infinite values for some rows. Check that its fit converges.")
+        return prediction
+
+    def compare(self, columns: Any, fitted: np.ndarray) -> Comparison:
+        """Test the out-of-fold predictions from these columns."""
+        design = self.tensor(self.X[:, columns])
+        return compare_environments(design, self.tensor(fitted), self.tensor(self.y), self.environments)
+
+
+class RegressorSets:
+    """The test of sets by a regressor's out-of-fold residuals. It keeps their squares, by the tuple of columns."""
+
+    def __init__(self, crossing: CrossFitting, spread: bool) -> None:
+        self.crossing, self.spread = crossing, spread
+        self.losses: dict[tuple[int, ...], Tensor] = {}
+
+    def test(self, columns: Tensor) -> np.ndarray:
+        return np.array([self._test(own) for own in columns.tolist()])
+
+    def _test(self, columns: list[int]) -> float:
+        crossing = self.crossing
+        fitted = np.full(len(crossing.y), crossing.y.mean())
+        for rows, model in crossing.folds(columns) if columns else ():
+            fitted[rows] = crossing.predict(model, crossing.X[rows][:, columns])
+        self.losses[tuple(columns)] = crossing.tensor((crossing.y - fitted) ** 2)
+        return crossing.compare(columns, fitted).log_p_value(self.spread)

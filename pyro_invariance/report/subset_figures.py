@@ -1,0 +1,40 @@
+"""Figures of the search over subsets. Each takes an optional matplotlib Axes and returns the one it drew on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pyro_invariance.report.figures import _axes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def plot_sets(
+    names: Sequence[str], p_values: np.ndarray, chosen: Sequence[bool], alpha: float, ax: Axes | None
+) -> Axes:
+    """The p-values of some sets, the first at the top, with the returned ones marked."""
+    ax = _axes(ax)
+    floor, rows = alpha * 1e-6, np.arange(len(names))
+    shown, marked = np.maximum(p_values, floor), np.array(chosen)
+    ax.axvspan(alpha, 1, color="tab:green", alpha=0.12, label=f"accepted at level {alpha:g}")
+    ax.plot(shown, rows, "o", markersize=5)
+    if marked.any():
+        ax.plot(shown[marked], rows[marked], "*", color="tab:red", markersize=14, label="returned")
+    ax.set_yticks(rows, names, parse_math=False)
+    ax.set(xlabel=f"p-value of invariance (cut at {floor:g})", xscale="log", ylim=(len(names) - 0.5, -0.5))
+    ax.grid(axis="y", alpha=0.3)
+    ax.legend()
+    return ax
+
+
+def plot_importance(importance: Mapping[str, float], title: str, ax: Axes | None) -> Axes:
+    ax = _axes(ax)
+    names = sorted(importance, key=importance.__getitem__)
+    ax.barh(range(len(names)), [importance[name] for name in names])
+    ax.set_yticks(range(len(names)), names, parse_math=False)
+    ax.set(xlabel="variance of the fit under intervention, as a share of y's", title=title)
+    return ax
