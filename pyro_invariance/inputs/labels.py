@@ -30,7 +30,9 @@ class Labels:
     def of(cls, table: Table) -> Labels:
         """With several columns, a label is the tuple of their values."""
         codes = table.groups()
-        examples = table.values.new_empty(int(codes.max()) + 1, table.values.shape[1]).index_put_((codes,), table.values)
+        examples = table.values.new_empty(int(codes.max()) + 1, table.values.shape[1]).index_put_(
+            (codes,), table.values
+        )
         rows = [tuple(map(_label, row, table.schema.levels)) for row in examples.tolist()]
         return cls(tuple(row if len(row) > 1 else row[0] for row in rows), codes)
 

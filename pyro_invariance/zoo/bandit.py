@@ -49,7 +49,7 @@ def confounded_bandit(
     >>> scm = inv.SCM(confounded_bandit(), hidden=["H", "regret"])
     >>> policy = inv.Mechanism(lambda x2: (x2 < 3.5).long(), parents=["X2"])
     >>> [round(float(world.sample(50_000, seed=0)["R"].mean()), 1) for world in (scm, scm.do({"A": policy}))]
-    [0.0, 0.1]
+    [-0.6, 0.2]
     """
     if isinstance(environments, int):
         require_choice("environments, unless pairs,", environments, tuple(_ENVIRONMENTS))

@@ -86,13 +86,13 @@ class SubsetSearch(Estimator):
 
     def _rejection(self) -> str:
         outcome = (
-            f"The fit was chosen among the sets with the largest p-values (fallback={self.fallback}), without guarantee."
+            f"The fit was chosen among the {self.fallback} with the largest p-values, without guarantee."
             if self.fallback
             else "There is no estimate; fallback=1 would use the set with the largest p-value, without guarantee."
         )
         return (
             f"No invariant set was found: the largest p-value is {self._tested.p_values.max():.2g}. "
-            f"{self._why_rejected} A true invariant set is also rejected {self.alpha:.0%} of the time. {outcome}"
+            f"{self._why_rejected} A true invariant set is also rejected up to {100 * self.alpha:g}% of the time. {outcome}"
         )
 
     def _read_new(self, X: Any) -> Tensor:

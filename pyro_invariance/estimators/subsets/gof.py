@@ -18,19 +18,16 @@ from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, require_number
 from pyro_invariance.inputs.table import Schema, listed
 from pyro_invariance.report.subset_figures import plot_importance
-from pyro_invariance.report.summary import Report, Summary, describe_rows, summarise
+from pyro_invariance.report.summary import Report, Rows, Summary, describe_rows, summarise
 from pyro_invariance.stats.subsets.candidates import Covariates, Groups
+from pyro_invariance.stats.subsets.conditional import LEAST_OVERLAP, LowPowerWarning
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_LEAST_OVERLAP, _MOST_OVERLAP = 0.15, 0.98
+_MOST_OVERLAP = 0.98
 _MOST_MISSED = 0.3
 _IMPORTANCE_ROWS, _IMPORTANCE_DRAWS = 1000, 6
-
-
-class LowPowerWarning(UserWarning):
-    """The test did not reject, but on these environments it hardly could have."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,10 +53,10 @@ class CausalGOF(Report):
     @property
     def low_power(self) -> str | None:
         """Why the test could hardly reject on these environments, if that is so."""
-        if apart := [name for name, overlap in self.overlap.items() if overlap < _LEAST_OVERLAP]:
+        if apart := [name for name, overlap in self.overlap.items() if overlap < LEAST_OVERLAP]:
             return (
-                f"The environments overlap too little for the test to have power: X gives away which rows are from "
-                f"{listed(apart)}, so a change there passes for an effect of X. Use environments that share values of X."
+                "The environments overlap too little for the test to have power: X gives away which rows are from "
+                f"{listed(apart)}, so a change there passes for an effect of X. Use environments that overlap."
             )
         if min(self.overlap.values()) > _MOST_OVERLAP:
             return (
@@ -88,7 +85,7 @@ class CausalGOF(Report):
                 f"The regressor fits poorly: X still explains {self.missed:.0%} of its residuals' variance. The test "
                 "allows for that, but the importances describe the fit. Try a more flexible regressor."
             )
-        tables = [
+        tables: list[Rows] = [
             [("variable", "importance"), *sorted(self.importance.items(), key=lambda item: -item[1])],
             [("environment", "overlap"), *self.overlap.items()],
         ]

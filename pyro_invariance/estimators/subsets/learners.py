@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -57,7 +57,7 @@ class Greedy:
     def __init__(self, features: Tensor, rewards: Tensor) -> None:
         self.units = Units.of(features)
         self.columns, self.rewards = with_intercept(self.units.standardise(features)).T.contiguous(), rewards
-        self.centred = (rewards - rewards.mean()).T.contiguous()
+        self.contrasts = (rewards - rewards.mean(1, keepdim=True)).T.contiguous()
         self.products = self.columns @ self.columns.T / len(features)
 
     def _factor(self, flags: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -67,20 +67,29 @@ class Greedy:
         inverse = torch.linalg.inv(factor)
         return inverse @ self.columns[index], inverse
 
+    def losses(self, flags: np.ndarray) -> Tensor:
+        """Each row's held-out squared error in the differences between actions.
+
+        These differences decide the policy, and their error tells sets apart with far less noise than its value does.
+        """
+        basis, _ = self._factor(flags)
+        residuals = self.contrasts - self.contrasts @ basis.T @ basis
+        return residuals.square_().sum(0) / (1 - basis.square_().sum(0).clamp_max(0.9)).square()
+
     def held_out_actions(self, flags: np.ndarray) -> Tensor:
         """What the policy does on each row when it is fitted without that row."""
         basis, _ = self._factor(flags)
         # This is the held-out prediction times one minus the leverage, which is the same for all actions.
-        return (self.centred @ basis.T @ basis - basis.square().sum(0) * self.centred).max(0).indices
+        return (self.contrasts @ basis.T @ basis - basis.square().sum(0) * self.contrasts).max(0).indices
 
     def fit(self, flags: np.ndarray) -> nn.Module:
         basis, inverse = self._factor(flags)
-        coef = self.centred @ basis.T @ inverse
+        coef = self.contrasts @ basis.T @ inverse
         weight = coef.new_zeros(len(coef), len(flags))
         weight[:, flags] = coef[:, 1:] * self.units.inverse[flags]
         layer = nn.Linear(len(flags), len(coef), device="meta")
         layer.weight = nn.Parameter(weight)
-        layer.bias = nn.Parameter(self.rewards.mean() + coef[:, 0] - weight @ self.units.centre)
+        layer.bias = nn.Parameter(coef[:, 0] - weight @ self.units.centre)
         return layer
 
 
@@ -94,8 +103,32 @@ class Trained:
     order: Tensor
     """The rows in random order."""
     seed: int
+    _held_out: dict[bytes, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        width, count = self.columns.shape[1], self.rewards.shape[1]
+        wanted = f"policy must map the {width} columns of X (dummies included) to {count} logits, one for each action"
+        try:
+            with seeded(self.seed):
+                shape = self._copy(np.ones(width, dtype=bool)).eval()(self.columns[:5]).shape
+        except RuntimeError as error:
+            raise ValueError(f"{wanted}, but it fails on them: {error}") from error
+        if shape != (5, count):
+            raise ValueError(f"{wanted}, but for 5 rows it returns the shape {tuple(shape)}.")
+
+    def _copy(self, flags: np.ndarray) -> Masked:
+        mask = torch.as_tensor(flags[: self.columns.shape[1]], device=self.columns.device)
+        return Masked(copy.deepcopy(self.module).to(mask.device), mask)
+
+    def losses(self, flags: np.ndarray) -> Tensor:
+        return -held_out_values(self, flags)
 
     def held_out_actions(self, flags: np.ndarray) -> Tensor:
+        if flags.tobytes() not in self._held_out:
+            self._held_out[flags.tobytes()] = self._cross_fit(flags)
+        return self._held_out[flags.tobytes()]
+
+    def _cross_fit(self, flags: np.ndarray) -> Tensor:
         actions = torch.empty_like(self.order)
         folds = self.order.tensor_split(_FOLDS)
         for position, rows in enumerate(folds):
@@ -109,18 +142,15 @@ class Trained:
 
     def _train(self, flags: np.ndarray, rows: Tensor) -> nn.Module:
         """Adam on the softmax policy's value. A fifth of the rows decides which step is kept."""
-        device = self.columns.device
-        mask = torch.as_tensor(flags[: self.columns.shape[1]], device=device)
-        policy = Masked(copy.deepcopy(self.module).to(device), mask)
+        policy = self._copy(flags)
         gains = self.rewards - self.rewards.mean(1, keepdim=True)
         gains = (gains / gains.abs().mean().clamp_min(1e-300)).to(policy.mask.dtype)
         checked, trained = rows.tensor_split([len(rows) // 5])
         parts = -(-len(trained) // _BATCH)
-        orders = permutations(len(trained), -(-_STEPS // parts), self.seed, device)
+        orders = permutations(len(trained), -(-_STEPS // parts), self.seed, rows.device)
         minibatches = (batch for order in orders for batch in trained[order].tensor_split(parts))
         best, kept = -torch.inf, None
         with seeded(self.seed), torch.enable_grad():
-            self._require_logits(policy.eval(), checked[:2])
             optimiser = torch.optim.Adam(policy.parameters(), _LEARNING_RATE)
             for step, batch in zip(range(1, _STEPS + 1), minibatches, strict=False):
                 left = 1 - step / (_STEPS + 1)
@@ -139,12 +169,7 @@ class Trained:
             raise ValueError("policy gives NaN or infinite logits. They must be finite for standardised X.")
         return kept
 
-    def _require_logits(self, policy: nn.Module, rows: Tensor) -> None:
-        width, count = self.columns.shape[1], self.rewards.shape[1]
-        wanted = f"policy must map the {width} columns of X (dummies included) to {count} logits, one for each action"
-        try:
-            shape = policy(self.columns[rows]).shape
-        except RuntimeError as error:
-            raise ValueError(f"{wanted}, but it fails on them: {error}") from error
-        if shape != (len(rows), count):
-            raise ValueError(f"{wanted}, but for {len(rows)} rows it returns the shape {tuple(shape)}.")
+
+def held_out_values(learner: Greedy | Trained, flags: np.ndarray) -> Tensor:
+    """Each row's reward under a policy on the flagged features that was learnt without it."""
+    return learner.rewards.gather(1, learner.held_out_actions(flags)[:, None])[:, 0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable
 from typing import Any, Self
@@ -13,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from pyro_invariance.estimators.subsets.base import MAX_TRAINED_SETS, SubsetSearch
-from pyro_invariance.estimators.subsets.learners import Greedy, Powers, Trained
+from pyro_invariance.estimators.subsets.learners import Greedy, Powers, Trained, held_out_values
 from pyro_invariance.inputs.labels import answer_labels, read_environments, read_labels
 from pyro_invariance.inputs.logs import read_actions, read_propensities
 from pyro_invariance.inputs.seeding import resolve_seed
@@ -40,8 +39,8 @@ class InvariantPolicy(SubsetSearch):
     Parameters
     ----------
     policy : "greedy" or nn.Module
-        "greedy" regresses each action's doubly robust reward on the set. A module maps the standardised columns of X,
-        with zeros outside the set, to one logit for each of ``actions_``; copies of it are trained.
+        "greedy" regresses each action's doubly robust reward on the set. A module maps the standardised columns of X
+        (after any screening), with zeros outside the set, to one logit for each of ``actions_``. Copies are trained.
     test : "doubly_robust" or "resampling"
         A score test of the doubly robust rewards on all rows, or the paper's rank test on a resample.
     degree : int
@@ -123,16 +122,17 @@ class InvariantPolicy(SubsetSearch):
         features, owners = powers(design), self._owners[powers.sources]
         self._estimated = propensities is None
         if self._estimated:
-            probabilities = estimate_propensities(Powers(data.design(), self.degree)(data.design()), taken, labels)
+            seen = data.design()  # the logger may have read what screening dropped
+            probabilities = estimate_propensities(Powers(seen, self.degree)(seen), taken, labels)
         else:
             probabilities = read_propensities(data.extras["propensities"], taken)
         log = Log(taken, data.response, probabilities, labels)
         outcomes = DoublyRobust(features, log, len(members))
         test = outcomes.test if self.test == "doubly_robust" else Resampling(features, log, seed).test
+        learner = self._learner(features, design.shape[1], outcomes.rewards, log, seed)
         eligible = self._search(data, members, owners, test)
         self.actions_, self.untested_ = taken.array(), outcomes.left_out if self.test == "doubly_robust" else []
         if len(eligible):
-            learner = self._learner(features, design.shape[1], outcomes.rewards, log, seed)
             self.model_ = nn.Sequential(powers, self._learn(learner, eligible, owners, log)).eval()
         return self
 
@@ -156,26 +156,19 @@ class InvariantPolicy(SubsetSearch):
 
     def _learn(self, learner: Greedy | Trained, eligible: np.ndarray, owners: np.ndarray, log: Log) -> nn.Module:
         members = self._tested.members[eligible]
-
-        @functools.lru_cache(maxsize=None if isinstance(learner, Trained) else 1)  # a greedy fit is cheap to repeat
-        def actions(position: int) -> Tensor:
-            return learner.held_out_actions(members[position, owners])
-
-        def values(position: int) -> Tensor:
-            return learner.rewards.gather(1, actions(position)[:, None])[:, 0]
-
-        best = next(near_best(members.sum(1), lambda position: -values(position)))
+        best = next(near_best(members.sum(1), lambda position: learner.losses(members[position, owners])))
         self._choose(eligible[best])
-        earned = values(best)
+        flags = members[best, owners]
+        earned = held_out_values(learner, flags)
         self.value_, self.value_std_error_ = float(earned.mean()), float(earned.std()) / math.sqrt(len(earned))
         self._logged_value = float(log.rewards.mean())
-        weights = (actions(best) == log.actions.codes) / log.propensities
+        weights = (learner.held_out_actions(flags) == log.actions.codes) / log.propensities
         self.effective_sample_size_ = Overlap.of(weights, log.propensities).effective_sample_size
         self.overlap_ = {
             name: Overlap.of(weights[rows], log.propensities[rows])
             for name, rows in zip(log.environments.names, log.environments.rows(), strict=True)
         }
-        return learner.fit(members[best, owners])
+        return learner.fit(flags)
 
     def predict(self, X: Any) -> Any:
         """The action for each row, as the labels that were fitted: a tensor for tensors if they are numbers."""
@@ -200,8 +193,8 @@ class InvariantPolicy(SubsetSearch):
             tables.append([header, *((name, *overlap) for name, overlap in self.overlap_.items())])
             if poor := [name for name, overlap in self.overlap_.items() if overlap.poor]:
                 notes.append(
-                    f"Overlap is poor in the environments {listed(poor)}: the logger seldom did what the policy does, "
-                    "or the propensities are wrong. There the value rests on the regression of the rewards."
+                    f"Overlap is poor in the environments {listed(poor)}: the logger took some actions too seldom, "
+                    "or the propensities are wrong. The value and its standard error may be far off."
                 )
         if self.untested_:
             notes.append(f"These pairs of environment and action had too few rows to test: {listed(self.untested_)}.")

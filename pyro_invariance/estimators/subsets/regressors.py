@@ -78,11 +78,15 @@ class CrossFitting:
 
 
 class RegressorSets:
-    """The test of sets by a regressor's out-of-fold residuals. It keeps their squares, by the tuple of columns."""
+    """The test of sets by a regressor's out-of-fold residuals.
+
+    For each tuple of columns it keeps their squares, and the least overlap of an environment.
+    """
 
     def __init__(self, crossing: CrossFitting, spread: bool) -> None:
         self.crossing, self.spread = crossing, spread
         self.losses: dict[tuple[int, ...], Tensor] = {}
+        self.overlaps: dict[tuple[int, ...], float] = {}
 
     def test(self, columns: Tensor) -> np.ndarray:
         return np.array([self._test(own) for own in columns.tolist()])
@@ -93,4 +97,6 @@ class RegressorSets:
         for rows, model in crossing.folds(columns) if columns else ():
             fitted[rows] = crossing.predict(model, crossing.X[rows][:, columns])
         self.losses[tuple(columns)] = crossing.tensor((crossing.y - fitted) ** 2)
-        return crossing.compare(columns, fitted).log_p_value(self.spread)
+        comparison = crossing.compare(columns, fitted)
+        self.overlaps[tuple(columns)] = comparison.overlap.min()
+        return comparison.log_p_value(self.spread)

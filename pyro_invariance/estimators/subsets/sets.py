@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from itertools import compress
 from typing import Any, Self
@@ -17,10 +18,15 @@ from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, require_choice
 from pyro_invariance.report.summary import Rows, Summary
 from pyro_invariance.stats.subsets.candidates import Groups, NamedSet
+from pyro_invariance.stats.subsets.conditional import LEAST_OVERLAP, LowPowerWarning
 from pyro_invariance.stats.subsets.linear import LinearSets
 from pyro_invariance.stats.subsets.search import near_best
 
 MAX_LINEAR_SETS = 2**18
+_NO_OVERLAP = (
+    "In every set that could be chosen, the environments overlap too little for the test to have power. "
+    "Use environments that share values of X, or least squares, which can compare them across a gap."
+)
 
 
 class InvariantSets(SubsetSearch):
@@ -118,6 +124,7 @@ class InvariantSets(SubsetSearch):
         targets = (data.response - data.response.mean())[:, None]
         members, design = self._propose(data, labels, targets, MAX_LINEAR_SETS if linear else MAX_TRAINED_SETS)
         self._intervals: np.ndarray | None = None
+        self._notes: list[str] = []
         self.averaged_sets_: list[NamedSet] = []
         if linear:
             names = list(compress(data.design_names, self._kept))
@@ -154,12 +161,20 @@ class InvariantSets(SubsetSearch):
 
     def _keep_regressors(self, fits: RegressorSets, eligible: np.ndarray) -> None:
         members = self._tested.members[eligible]
-        columns = [flags.nonzero()[0].tolist() for flags in members[:, self._owners]]
-        good = list(near_best(members.sum(1), lambda position: fits.losses[tuple(columns[position])]))
+        columns = [tuple(flags.nonzero()[0].tolist()) for flags in members[:, self._owners]]
+        # A set that gives the environment away passes whether or not it is invariant, so it is a last resort.
+        vetted = np.array([fits.overlaps[own] >= LEAST_OVERLAP for own in columns])
+        if not vetted.any():
+            self._notes.append(_NO_OVERLAP)
+            warnings.warn(_NO_OVERLAP, LowPowerWarning, stacklevel=3)
+        elif not vetted.all():
+            self._notes.append(f"{(~vetted).sum()} sets were not used to predict: their environments hardly overlap.")
+            eligible, members, columns = eligible[vetted], members[vetted], list(compress(columns, vetted))
+        good = list(near_best(members.sum(1), lambda position: fits.losses[columns[position]]))
         used = good if self.prediction == "average" else good[:1]
         self._choose(eligible[good[0]])
         self.averaged_sets_ = self._covariates.named(members[used])
-        self.regressors_ = [fits.crossing.fit(columns[position]) for position in used]
+        self.regressors_ = [fits.crossing.fit(list(columns[position])) for position in used]
         self._columns = members[used][:, self._covariates.owners]
 
     def predict(self, X: Any) -> Any:
@@ -202,4 +217,4 @@ class InvariantSets(SubsetSearch):
                 header.append("causal interval")
                 columns.append([*(f"[{low:.4g}, {high:.4g}]" for low, high in self._intervals), ""])
             tables.append([header, *zip(*columns, strict=True)])
-        return self._summarise("Invariant sets", facts, tables, [])
+        return self._summarise("Invariant sets", facts, tables, self._notes)

@@ -45,20 +45,27 @@ class Overlap(NamedTuple):
 
     @property
     def poor(self) -> bool:
-        return self.effective_sample_size < 10 or abs(self.mean_weight - 1) > 0.1 + 3 / self.effective_sample_size**0.5
+        """Few rows count, one could outweigh all others, or the weights are further from one than chance allows."""
+        if self.effective_sample_size < 10 or self.least_propensity * self.rows < 0.1:
+            return True
+        return abs(self.mean_weight - 1) > 0.1 + 3 / self.effective_sample_size**0.5
 
 
 def estimate_propensities(design: Tensor, actions: Labels, environments: Labels) -> Tensor:
     """The probability of each action taken, by multinomial logistic regression within its environment."""
     propensities = design.new_ones(len(design))
     for rows in environments.rows():
-        features = Units.of(design[rows]).standardise(design[rows]).cpu().numpy()
+        features = standard_features(design[rows])[:, 1:].cpu().numpy()
         taken = actions.codes[rows].unique(return_inverse=True)[1].cpu().numpy()
         if taken.any():
             probabilities = LogisticRegression(max_iter=1000).fit(features, taken).predict_proba(features)
             propensities[rows] = design.new_tensor(probabilities[np.arange(len(taken)), taken])
     # A logger unlike the model gives rows probabilities near zero, and one such row would outweigh all others.
     return propensities.clamp_min(1 / len(design))
+
+
+def standard_features(design: Tensor) -> Tensor:
+    return with_intercept(Units.of(design).standardise(design))
 
 
 class _Regression:
@@ -83,15 +90,16 @@ class _Regression:
         scores = torch.zeros_like(features)
         scores[taken] = influence * self.held_out_residuals()[:, None] - weighted * self.residuals[:, None]
         # A row that fits itself, or a category that never got this action, shows no noise but has the usual amount.
-        unseen = influence.T @ (influence * self.leverages[:, None]) + _RIDGE * imbalance.T @ imbalance
+        # The high power spares ordinary rows, whose held-out residuals show theirs.
+        unseen = influence.T @ (influence * self.leverages[:, None] ** 4) + _RIDGE * imbalance.T @ imbalance
         return Adjustment(scores, noise * unseen)
 
 
 class DoublyRobust:
     """The reward that each row would have had under each action: ``mu(x) + 1{taken} (reward - mu(x)) / propensity``.
 
-    mu is a regression on the whole design, within each environment and action. Where these have too few rows it is
-    the action's mean reward, and the pair is ``left_out`` of the test.
+    mu is a regression on the whole design, within each environment and action. A pair of these with too few rows is
+    ``left_out`` of the test, and its mu is pooled over the environments.
 
     Attributes
     ----------
@@ -99,40 +107,43 @@ class DoublyRobust:
     """
 
     def __init__(self, design: Tensor, log: Log, n_sets: int) -> None:
-        self.rewards = design.new_empty(len(design), len(log.actions))
+        self.design, self.log, self.n_sets = design, log, n_sets
+        self.environments = [(rows, standard_features(design[rows])) for rows in log.environments.rows()]
         self.left_out: list[tuple[Hashable, Hashable]] = []
         self.moments: list[Moments] = []
-        environments = log.environments.rows()
-        features = [with_intercept(Units.of(design[rows]).standardise(design[rows])) for rows in environments]
-        for action in range(len(log.actions)):
-            self._add(action, design, log, list(zip(environments, features, strict=True)), n_sets)
+        pooled = standard_features(design)
+        self.rewards = torch.stack([self._add(action, pooled) for action in range(len(log.actions))], 1)
 
-    def _add(
-        self, action: int, design: Tensor, log: Log, environments: list[tuple[Tensor, Tensor]], n_sets: int
-    ) -> None:
+    def _add(self, action: int, pooled: Tensor) -> Tensor:
+        """Prepare the test of one action, and give its rewards."""
+        log, enough = self.log, self.design.shape[1] + SPARE_ROWS
         chosen = log.actions.codes == action
         mean = log.rewards[chosen].mean()
-        centred = log.rewards - mean
-        outcomes = chosen * centred / log.propensities
-        self.rewards[:, action] = mean + outcomes
+        centred, weights = log.rewards - mean, 1 / log.propensities
+        held_out, outcomes = torch.empty_like(centred), torch.zeros_like(centred)
+
+        def regress(rows: Tensor, features: Tensor) -> _Regression:
+            own = rows[chosen[rows]]
+            fit = _Regression(features[chosen[rows]], centred[own])
+            held_out[rows] = outcomes[rows] = features @ fit.coef
+            held_out[own] = centred[own] + (weights[own] - 1) * fit.held_out_residuals()
+            outcomes[own] += weights[own] * fit.residuals
+            return fit
+
+        regress(torch.arange(len(pooled), device=pooled.device), pooled if chosen.sum() >= enough else pooled[:, :1])
         cells = []
-        for name, (rows, features) in zip(log.environments.names, environments, strict=True):
-            own = rows[taken := chosen[rows]]
-            if len(own) < design.shape[1] + SPARE_ROWS:
+        for name, (rows, features) in zip(log.environments.names, self.environments, strict=True):
+            if (taken := chosen[rows]).sum() >= enough:
+                cells.append((rows, regress(rows, features), (features, taken, weights[rows[taken]])))
+            else:
                 self.left_out.append((name, log.actions.names[action]))
-                continue
-            fit, weights = _Regression(features[taken], centred[own]), 1 / log.propensities[own]
-            outcomes[rows] = features @ fit.coef
-            self.rewards[rows, action] = mean + outcomes[rows]
-            self.rewards[own, action] = log.rewards[own] + (weights - 1) * fit.held_out_residuals()
-            outcomes[own] += weights * fit.residuals
-            cells.append((rows, fit, (features, taken, weights)))
         if len(cells) > 1:
             noise = torch.cat([fit.residuals for _, fit, _ in cells]).square().mean()
             scale = Units.of(outcomes[:, None]).inverse
             adjustments = [fit.adjustment(*arguments, noise) for _, fit, arguments in cells]
             standardised = [Adjustment(part.scores * scale, part.variance * scale**2) for part in adjustments]
-            self.moments.append(Moments(design, outcomes, [rows for rows, *_ in cells], n_sets, standardised))
+            self.moments.append(Moments(self.design, outcomes, [cell[0] for cell in cells], self.n_sets, standardised))
+        return mean + held_out
 
     def test(self, columns: Tensor) -> np.ndarray:
         """Log p-values of: for each action, these rewards have one linear projection on the set in all environments."""

@@ -45,7 +45,8 @@ class Covariates:
 
     def named(self, members: np.ndarray) -> list[NamedSet]:
         """The names in each set. Sets are the rows of a boolean matrix with one column per covariate."""
-        return [tuple(itertools.compress(self.names, row)) for row in members.tolist()]
+        names = map(self.names.__getitem__, members.nonzero()[1].tolist())
+        return [tuple(itertools.islice(names, size)) for size in members.sum(1).tolist()]
 
 
 def given_sets(covariates: Covariates, candidates: Iterable[Iterable[str]], limit: int) -> np.ndarray:

@@ -18,12 +18,20 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from torch import Tensor
 
 from pyro_invariance.inputs.labels import MIN_ENVIRONMENT_ROWS, Labels
+from pyro_invariance.stats.chunks import chunk_rows
 from pyro_invariance.stats.projection import RANK_TOLERANCE, orthonormal_basis, project_out, unit_columns
 from pyro_invariance.stats.splines import SplineBasis
 from pyro_invariance.stats.subsets.tails import bonferroni, log_chi2_tail
 
 MAX_ENVIRONMENTS = 200
+LEAST_OVERLAP = 0.15
+"""Below this, the test has little power against a change in that environment."""
+_SEPARATE = 0.05
 _MOST_INTERACTIONS = 400
+
+
+class LowPowerWarning(UserWarning):
+    """The test did not reject, but on these environments it hardly could have."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +63,14 @@ def compare_environments(design: Tensor, fitted: Tensor, response: Tensor, envir
     features = unit_columns(torch.column_stack([fitted, design])) * math.sqrt(n)
     basis = _smooth_functions(features)
     spare = n - basis.shape[1] - 1
-    inflation = (1 - 1 / n - basis.square().sum(1)).clamp_min(0.01).rsqrt()
+    inflation = (1 - 1 / n - torch.linalg.vector_norm(basis, dim=1).square()).clamp_min(0.01).rsqrt()
 
     def freed(values: Tensor) -> Tensor:
         return project_out(values - values.mean(0), basis)
 
     def uncorrelated(values: Tensor, contrasts: Tensor) -> float:
+        if not contrasts.shape[1]:
+            return 0.0
         directions = orthonormal_basis(contrasts, basis)
         scores = directions * (values * inflation)[:, None]
         total = directions.T @ values
@@ -68,9 +78,14 @@ def compare_environments(design: Tensor, fitted: Tensor, response: Tensor, envir
         return float(log_chi2_tail(float(statistic), directions.shape[1]))
 
     surprise = indicators - _membership(features[:, 1:], environments, indicators)
+    # The second estimate also sees what the classifier cannot, but is noisier, so it has to win by three errors.
+    flexible = freed(surprise).square().sum(0) / spare * (1 + 3 * math.sqrt(2 * basis.shape[1]) / spare)
+    overlap = (torch.minimum(surprise.square().mean(0), flexible) / indicators.var(0)).clamp_max(1)
+    # Where an environment is all but a function of the covariates, only the errors of approximation are left of it.
+    comparable = surprise[:, overlap >= _SEPARATE]
+    contrasts = (comparable - comparable.mean(1, keepdim=True))[:, 1:]
     # Rounding is all that an exact fit leaves, and must not be tested.
     residual = freed(response - fitted) * ((response - fitted).std() > 1e-10 * response.std())
-    contrasts = surprise[:, 1:]
     tests = {"mean": uncorrelated(residual, contrasts)}
     if design.shape[1]:
         affordable = contrasts.shape[1] * features.shape[1] <= min(n / 5, _MOST_INTERACTIONS)
@@ -78,9 +93,6 @@ def compare_environments(design: Tensor, fitted: Tensor, response: Tensor, envir
         tests["slopes"] = uncorrelated(residual, (contrasts[:, :, None] * slopes[:, None, :]).flatten(1))
     tests["spread"] = uncorrelated(freed(residual.abs() * inflation), contrasts)
 
-    # The second estimate also sees what the classifier cannot, but is noisier, so it has to win by three errors.
-    flexible = freed(surprise).square().sum(0) / spare * (1 + 3 * math.sqrt(2 * basis.shape[1]) / spare)
-    overlap = (torch.minimum(surprise.square().mean(0), flexible) / indicators.var(0)).clamp_max(1)
     missed = 1 - residual.square().sum() / spare / (response - fitted).var() if residual.any() else 0
     return Comparison(tests, overlap.cpu().numpy(), max(float(missed), 0))
 
@@ -105,14 +117,27 @@ def _smooth_functions(features: Tensor) -> Tensor:
     n, width = features.shape
     budget = int(min(n / 12, 3 * math.sqrt(n), 150))
     pieces = min(budget // width - 2, 12)
-    blocks = [features]
-    for column in features.T if pieces >= 0 else ():
+    splines = {}
+    for position, column in enumerate(features.T if pieces >= 0 else ()):
         quantiles = np.quantile(column.cpu().numpy(), np.linspace(0, 1, max(pieces, 1) + 1))
         if len(breakpoints := np.unique(quantiles.round(6))) > 1:
-            blocks.append(SplineBasis.on(breakpoints, 3 if pieces else 2).matrix(column))
-    if width > 2:
-        blocks.append(torch.exp(-torch.cdist(features[:, 1:], features[:budget, 1:]).square() / (width - 1)))
-    columns = unit_columns(torch.cat(blocks, 1))
+            splines[position] = SplineBasis.on(breakpoints, 3 if pieces else 2)
+    centres = features[: budget if width > 2 else 0, 1:]
+
+    def functions(rows: Tensor) -> Tensor:
+        bumps = torch.cdist(rows[:, 1:], centres).square_().div_(1 - width).exp_()
+        return torch.cat([rows, *(spline.matrix(rows[:, position]) for position, spline in splines.items()), bumps], 1)
+
+    # The result overwrites the one matrix that has a row for every row.
+    columns = features.new_empty(n, functions(features[:1]).shape[1])
+    step = chunk_rows(columns.shape[1], features.device)
+    for rows, chunk in zip(features.split(step), columns.split(step), strict=True):
+        chunk.copy_(functions(rows))
+    lengths = torch.linalg.vector_norm(columns.sub_(columns.mean(0)), dim=0)
+    columns *= torch.where(lengths > RANK_TOLERANCE, 1 / lengths, 0)
     variances, directions = torch.linalg.eigh(columns.T @ columns)
     kept = (variances > RANK_TOLERANCE).nonzero()[-(n // 4) :, 0]
-    return columns @ (directions[:, kept] / variances[kept].sqrt())
+    whitening = directions[:, kept] / variances[kept].sqrt()
+    for chunk in columns.split(step):
+        chunk[:, : len(kept)] = chunk @ whitening
+    return columns[:, : len(kept)]

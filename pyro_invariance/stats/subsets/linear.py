@@ -66,8 +66,8 @@ class LinearSets:
         for environment in self.moments.environments:
             weights = environment.scattered(fits.index, environment.own_weights(fits))[among]
             parts = weights.split(chunk_rows(environment.n // 4, weights.device) // 4)
-            sums.append(torch.cat([_distances(part @ environment.columns) for part in parts], 1))
-        means, squares = torch.stack(sums, 1).cpu().numpy()
+            sums.append(np.hstack([_distances((part @ environment.columns).cpu().numpy()) for part in parts]))
+        means, squares = np.stack(sums, 1)
         between = (self.sizes * (means - (self.sizes * means).sum(0) / self.n) ** 2).sum(0)
         within, count = (self.sizes * (squares - means**2)).sum(0), len(self.sizes)
         # The floor keeps rounding from deciding when all distances are equal.
@@ -159,12 +159,9 @@ class LinearSets:
         return torch.stack(torch.stack(ends).aminmax(dim=0), 1).cpu().numpy()
 
 
-def _distances(residuals: Tensor) -> Tensor:
-    """The mean distance of each row's entries from their median, and the mean square of it."""
+def _distances(residuals: np.ndarray) -> np.ndarray:
+    """The mean distance of each row's entries from their median, and the mean square of it. Overwrites the rows."""
     n = residuals.shape[1]
-    median = residuals.median(1, keepdim=True).values
-    distances = residuals.sub_(median)
-    if n % 2 == 0:  # torch gives the lower of the two middle values
-        upper = torch.where(distances > 0, distances, torch.inf).amin(1, keepdim=True)
-        distances.sub_(torch.where((distances > 0).sum(1, keepdim=True) == n // 2, upper / 2, 0))
-    return torch.stack([distances.abs_().mean(1), distances.square_().mean(1)])
+    residuals.partition(n // 2, axis=1)  # several times faster than the median of PyTorch or NumPy
+    residuals -= (residuals[:, : (n + 1) // 2].max(1, keepdims=True) + residuals[:, n // 2, None]) / 2
+    return np.stack([np.abs(residuals, out=residuals).mean(1), np.vecdot(residuals, residuals) / n])

@@ -97,7 +97,7 @@ class Adjustment:
 
 
 class Environment:
-    """One environment's rows, in its own units so that a far shift costs no precision. ``pooled`` are the common ones."""
+    """One environment's rows, kept in its own units so that a far shift from the ``pooled`` ones costs no precision."""
 
     def __init__(self, rows: Tensor, pooled: Units, adjustment: Adjustment | None) -> None:
         own = Units.of(rows)

@@ -1,4 +1,4 @@
-"""The test of Saengkyongam, Thams, Peters and Pfister: resample the log as if actions were uniform, then compare ranks."""
+"""The test of Saengkyongam et al.: resample the log as if actions were uniform, then compare ranks."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import numpy as np
 from scipy import stats
 from torch import Tensor
 
-from pyro_invariance.stats.subsets.bandit import Log
-from pyro_invariance.stats.subsets.moments import Units, with_intercept
+from pyro_invariance.stats.subsets.bandit import Log, standard_features
 from pyro_invariance.stats.subsets.tails import bonferroni, log_chi2_tail
 
 _TRIALS, _SIZES = 10, 20
@@ -18,9 +17,10 @@ class Resampling:
     """One resample serves all sets, so that their p-values can be compared."""
 
     def __init__(self, design: Tensor, log: Log, seed: int) -> None:
-        self.features = with_intercept(Units.of(design).standardise(design)).cpu().numpy()
+        self.features = standard_features(design).cpu().numpy()
         self.actions, self.environments, self.rewards, self.propensities = (
-            column.cpu().numpy() for column in (log.actions.codes, log.environments.codes, log.rewards, log.propensities)
+            column.cpu().numpy()
+            for column in (log.actions.codes, log.environments.codes, log.rewards, log.propensities)
         )
         self.rng = np.random.default_rng(seed)
         n, order = len(design), self._order()

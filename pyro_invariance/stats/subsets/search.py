@@ -16,7 +16,6 @@ SetTest = Callable[[Tensor], np.ndarray]
 """From the design columns of b equally wide sets, shape (b, k), to the logarithms of their p-values."""
 
 MAX_DEFINING_COVARIATES = 24
-_NOTICEABLE = 1.645  # standard errors: a one-sided test at 5%
 
 
 def batches(columns: np.ndarray, device: torch.device) -> Iterator[tuple[np.ndarray, Tensor]]:
@@ -93,7 +92,7 @@ def search(members: np.ndarray, owners: np.ndarray, test: SetTest, alpha: float,
 
 
 def near_best(sizes: np.ndarray, losses: Callable[[int], Tensor]) -> Iterator[int]:
-    """The sets that do not lose noticeably to the best one on the same rows: the smallest first, then the best.
+    """The sets that lose at most one standard error to the best on the same rows, by size and then by loss.
 
     ``losses`` gives a set's out-of-sample loss on each row. It is called twice, so that no table of them is kept.
     """
@@ -101,5 +100,5 @@ def near_best(sizes: np.ndarray, losses: Callable[[int], Tensor]) -> Iterator[in
     best = losses(int(means.argmin()))
     for position in np.lexsort((means, sizes)).tolist():
         excess = losses(position) - best
-        if excess.mean() <= _NOTICEABLE * excess.std() / math.sqrt(len(excess)):
+        if excess.mean() <= excess.std() / math.sqrt(len(excess)):
             yield position
