@@ -41,8 +41,8 @@ def sets():
         for data in draws(model, 600, 1000):
             ours = inv.InvariantSets(candidates=[["X1", "X2"]]).fit(pick(data, ["X1", "X2"]), data["Y"], data["E"])
             table = np.column_stack([data["X1"], data["X2"], data["Y"]]).astype(float)
-            peer = causalicp.fit([table[data["E"] == name] for name in np.unique(data["E"])], 2, sets=[{0, 1}])
-            outcomes.append([not ours.accepted_sets_, not peer.accepted_sets])
+            peer = causalicp.fit([table[data["E"] == name] for name in np.unique(data["E"])], 2)
+            outcomes.append([not ours.accepted_sets_, {0, 1} in peer.rejected_sets])
         row(label, *shares(outcomes))
     names, variants = ["X1", "X2", "X3", "X4", "X5"], ["default", "`fallback=1`", '`prediction="average"`']
     header("risk under a large shift, 500 draws", *variants, "best invariant set", "all predictors", "no estimate")

@@ -10,7 +10,7 @@ import pyro_invariance as inv
 
 def design(n, d, shift=1):
     """Without a shift nearly every set is accepted, which is the slowest case."""
-    rng, environments = np.random.default_rng(d), np.arange(n) % 3
+    rng, environments = np.random.default_rng(0), np.arange(n) % 3
     X = rng.normal(size=(n, d))
     X[:, :2] += shift * environments[:, None]
     y = X[:, 0] - 0.5 * X[:, 1] + rng.normal(size=n)

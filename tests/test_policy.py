@@ -117,6 +117,19 @@ def test_fitting_noise_earns_no_value(rng):
     assert abs(np.mean(values)) < 0.02
 
 
+def test_a_better_regression_does_not_win_with_a_worse_policy(rng):
+    _, a, noise, e, p = uniform_log(rng, lambda x, a: 0)
+    x = rng.normal(size=2000)
+    fit = inv.InvariantPolicy().fit(x, a, a * (1 + 20 * (x > 1)) + noise, e, p)  # a line through this turns negative
+    assert (fit.accepted_sets_, fit.best_set_) == ([(), ("x0",)], ())
+
+
+def test_weak_covariates_are_kept_and_idle_ones_dropped(rng):
+    _, a, noise, e, p = uniform_log(rng, lambda x, a: 0, n=4000)
+    X = rng.normal(size=(4000, 4))
+    assert inv.InvariantPolicy().fit(X, a, a * (X[:, 0] + 0.08 * X[:, 1]) + noise, e, p).best_set_ == ("x0", "x1")
+
+
 def test_overlap_is_reported(rng):
     x, a, r, e, p = uniform_log(rng, lambda x, a: a)
     policy = inv.InvariantPolicy().fit(x, a, r, e, p)

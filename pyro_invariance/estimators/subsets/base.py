@@ -92,7 +92,7 @@ class SubsetSearch(Estimator):
         )
         return (
             f"No invariant set was found: the largest p-value is {self._tested.p_values.max():.2g}. "
-            f"{self._why_rejected} A true invariant set is also rejected up to {100 * self.alpha:g}% of the time. {outcome}"
+            f"{self._why_rejected} An invariant set also fails {100 * self.alpha:g}% of the time. {outcome}"
         )
 
     def _read_new(self, X: Any) -> Tensor:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_OVERLAP = 0.98
-_MOST_MISSED = 0.3
+_MOST_MISSED = 0.5
 _IMPORTANCE_ROWS, _IMPORTANCE_DRAWS = 1000, 6
 
 

@@ -156,9 +156,12 @@ class InvariantPolicy(SubsetSearch):
 
     def _learn(self, learner: Greedy | Trained, eligible: np.ndarray, owners: np.ndarray, log: Log) -> nn.Module:
         members = self._tested.members[eligible]
-        best = next(near_best(members.sum(1), lambda position: learner.losses(members[position, owners])))
+        sizes, sets = members.sum(1), members[:, owners]
+        # Values are noisy, so they only rule out the clear losers; the learner's own loss decides among the rest.
+        close = list(near_best(sizes, lambda position: -held_out_values(learner, sets[position]), errors=3))
+        best = close[next(near_best(sizes[close], lambda position: learner.losses(sets[close[position]])))]
         self._choose(eligible[best])
-        flags = members[best, owners]
+        flags = sets[best]
         earned = held_out_values(learner, flags)
         self.value_, self.value_std_error_ = float(earned.mean()), float(earned.std()) / math.sqrt(len(earned))
         self._logged_value = float(log.rewards.mean())

@@ -91,14 +91,17 @@ def search(members: np.ndarray, owners: np.ndarray, test: SetTest, alpha: float,
     return TestedSets(members, log_p_values, alpha)
 
 
-def near_best(sizes: np.ndarray, losses: Callable[[int], Tensor]) -> Iterator[int]:
-    """The sets that lose at most one standard error to the best on the same rows, by size and then by loss.
+def near_best(sizes: np.ndarray, losses: Callable[[int], Tensor], errors: float = 1) -> Iterator[int]:
+    """The sets that lose at most so many standard errors to the best on the same rows, by size and then by loss.
 
     ``losses`` gives a set's out-of-sample loss on each row. It is called twice, so that no table of them is kept.
     """
+    if len(sizes) == 1:
+        yield 0
+        return
     means = np.array([float(losses(position).mean()) for position in range(len(sizes))])
     best = losses(int(means.argmin()))
     for position in np.lexsort((means, sizes)).tolist():
         excess = losses(position) - best
-        if excess.mean() <= excess.std() / math.sqrt(len(excess)):
+        if excess.mean() <= errors * excess.std() / math.sqrt(len(excess)):
             yield position
