@@ -6,6 +6,9 @@ from pyro_invariance.estimators.hsicx import HSICX, Effect
 from pyro_invariance.estimators.kclass import KClass
 from pyro_invariance.estimators.nile import NILE
 from pyro_invariance.estimators.pulse import PULSE
+from pyro_invariance.estimators.subsets.gof import CausalGOF, causal_gof
+from pyro_invariance.estimators.subsets.policy import InvariantPolicy
+from pyro_invariance.estimators.subsets.sets import InvariantSets
 from pyro_invariance.estimators.time_series import TimeSeriesIV
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
 from pyro_invariance.penalties.hsic import hsic, hsic_test
@@ -21,6 +24,7 @@ from pyro_invariance.stats.linear.diagnosis import Diagnosis, diagnose
 from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.outcomes import NotConvergedWarning, NotIdentifiedWarning, NotInvariantWarning
 from pyro_invariance.stats.series.staircase import VARIdentification, identify_var
+from pyro_invariance.stats.subsets.conditional import LowPowerWarning
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.trainer import Trainer
 
@@ -33,13 +37,17 @@ __all__ = [
     "SCM",
     "AnchorRegression",
     "BoundPenalty",
+    "CausalGOF",
     "Diagnosis",
     "Effect",
     "Fit",
     "HSICPenalty",
     "Identification",
     "InvarianceTest",
+    "InvariantPolicy",
+    "InvariantSets",
     "KClass",
+    "LowPowerWarning",
     "Mechanism",
     "MomentPenalty",
     "NotConvergedWarning",
@@ -50,6 +58,7 @@ __all__ = [
     "TimeSeriesIV",
     "Trainer",
     "VARIdentification",
+    "causal_gof",
     "diagnose",
     "hsic",
     "hsic_test",

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pyro_invariance as inv
-from pyro_invariance.stats.null_law import cross_product_and_law
+from pyro_invariance.stats.null_law import cross_product_and_law, raw_sums
 
 LAWS = {
     "normal": lambda rng, shape: rng.normal(size=shape),
@@ -86,8 +86,11 @@ def test_quadratic_work_on_very_many_rows_is_refused(rng):
 
 def test_null_mean_and_variance_are_those_of_all_pairings():
     left, right = torch.randn(6, 2, dtype=torch.float64).exp(), torch.randn(6, 3, dtype=torch.float64)
-    statistics = [cross_product_and_law([(left[list(order)], right)])[0] for order in itertools.permutations(range(6))]
-    _, law = cross_product_and_law([(left[:4], right[:4]), (left[4:], right[4:])])
+    statistics = [
+        cross_product_and_law(raw_sums(left[list(order)], right), left.shape[1])[0]
+        for order in itertools.permutations(range(6))
+    ]
+    _, law = cross_product_and_law(raw_sums(left[:4], right[:4]) + raw_sums(left[4:], right[4:]), left.shape[1])
     assert (law.mean, law.variance) == pytest.approx((np.mean(statistics), np.var(statistics)))
 
 

@@ -92,13 +92,16 @@ class AnchorRegression(LinearEstimator):
         *,
         sample_weight: Any = None,
         environments: Any = None,
+        process_group: Any = None,
     ) -> Self:
         """Fit to X (n, d), y (n,), anchors (n, k) and controls (n, c).
 
         ``environments`` labels the rows for ``gamma="cv"``. By default they are the anchors' distinct values.
         """
         self._penalties = require_number("ridge", self.ridge, zero=True), require_number("lasso", self.lasso, zero=True)
-        data, rows = self._read(X, y, instruments, controls, sample_weight=sample_weight, environments=environments)
+        data, rows = self._read(
+            X, y, instruments, controls, sample_weight=sample_weight, environments=environments, group=process_group
+        )
         gamma = self._cross_validate(data, rows) if self.gamma == "cv" else self.gamma
         self._keep(data, self._solve(self._factors, [gamma])[0], "fixed")
         self.gamma_ = float(gamma)
@@ -128,9 +131,9 @@ class AnchorRegression(LinearEstimator):
         return np.array([path.coef(1 / gamma if gamma else math.inf) for gamma in gammas])
 
     def _cross_validate(self, data: Dataset, rows: Rows) -> float:
-        groups = data.extras.get("environments", data.instruments).groups()
+        groups = data.shards.groups(data.extras.get("environments", data.instruments))
         counted = groups >= 0 if rows.weights is None else rows.weights > 0
-        present = groups[counted].unique()
+        present = rows.group_sizes(groups).nonzero()[:, 0]
         if not 3 <= len(present) <= rows.n / 5:
             raise ValueError(
                 f'gamma="cv" needs at least 3 environments of 5 rows on average, but found {len(present)} in {rows.n} '
@@ -143,7 +146,7 @@ class AnchorRegression(LinearEstimator):
         for position, fold in enumerate(folds):
             others = np.linalg.qr(np.vstack(triangles[:position] + triangles[position + 1 :])).R
             try:
-                factors = Factorisation(others, rows.layout, rows.n - len(fold))
+                factors = Factorisation(others, rows.layout, rows.n - sum(data.shards.gather(len(fold))))
                 coef = self._solve(factors, gammas)
             except ValueError as error:
                 raise ValueError(f'gamma="cv" failed with an environment left out. {error}') from error

@@ -39,7 +39,7 @@ class CurveEstimator(Estimator):
 
     def _remember_columns(self, data: Dataset) -> None:
         super()._remember_columns(data)
-        self.supports_ = Support.of(data.predictors), Support.of(data.instruments)
+        self.supports_ = Support.of(data.predictors, data.shards), Support.of(data.instruments, data.shards)
 
     def _line_through_centre(self, predictor: str | None) -> tuple[str, np.ndarray, tuple[float, float], Table]:
         """A predictor's name, values a little past its range, that range, and rows that are otherwise typical."""

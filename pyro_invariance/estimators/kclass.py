@@ -69,10 +69,20 @@ class KClass(InstrumentalEstimator):
         self.device = device
 
     def fit(
-        self, X: Any, y: Any, instruments: Any, controls: Any = None, *, sample_weight: Any = None, clusters: Any = None
+        self,
+        X: Any,
+        y: Any,
+        instruments: Any,
+        controls: Any = None,
+        *,
+        sample_weight: Any = None,
+        clusters: Any = None,
+        process_group: Any = None,
     ) -> Self:
         """Fit to X (n, d), y (n,), instruments (n, k) and controls (n, c). Weights are inverse variances."""
-        data, rows = self._read(X, y, instruments, controls, sample_weight=sample_weight, clusters=clusters)
+        data, rows = self._read(
+            X, y, instruments, controls, sample_weight=sample_weight, clusters=clusters, group=process_group
+        )
         slack, self._causal = self._slack()
         kind, groups = self._prepare_inference(data, rows)
         factors = self._factors

@@ -121,7 +121,7 @@ class InstrumentalEstimator(LinearEstimator):
     def _prepare_inference(self, data: Dataset, rows: Rows) -> tuple[str, Tensor | None]:
         """The kind of covariance in force, and any clusters. Only the robust kinds cost a pass over the rows."""
         require_choice("covariance", self.covariance, ("classical", "robust", "cluster"))
-        clusters = data.extras["clusters"].groups() if "clusters" in data.extras else None
+        clusters = data.shards.groups(data.extras["clusters"]) if "clusters" in data.extras else None
         if clusters is None and self.covariance == "cluster":
             raise ValueError('covariance="cluster" needs labels: call fit(..., clusters=labels).')
         self._covariance = self.covariance if clusters is None else "cluster"

@@ -18,10 +18,11 @@ from pyro_invariance.inputs.settings import Device, require_count, require_numbe
 from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary, describe_rows, summarise
 from pyro_invariance.stats.additive import AdditiveSplines, Smoother
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.stats.chunks import chunk_rows, in_steps
 from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, NotIdentifiedWarning, NotInvariantWarning, Status
 from pyro_invariance.stats.projection import require_full_rank
+from pyro_invariance.stats.streams import Streams, total, working_sample
 from pyro_invariance.stats.weight_search import edge_of_acceptance
 
 if TYPE_CHECKING:
@@ -92,20 +93,21 @@ class NILE(CurveEstimator):
         self.missing = missing
         self.device = device
 
-    def fit(self, X: Any, y: Any, instruments: Any) -> Self:
+    def fit(self, X: Any, y: Any, instruments: Any, *, process_group: Any = None) -> Self:
         """Fit to X (n, d), y (n,) and instruments (n, k): tensors, arrays or tables."""
         self._forget()
         require_number("alpha", self.alpha, below=1)
         for name in ("weight", "smoothing", "instrument_smoothing"):
             if getattr(self, name) != "auto" and (name, getattr(self, name)) != ("weight", math.inf):
                 require_number(f'{name}, unless "auto",', getattr(self, name), zero=name == "weight")
-        data = Dataset.read(X, y, instruments, None, missing=self.missing, device=self.device).flattened()
-        splines = AdditiveSplines.of(data.predictors, require_count("n_splines", self.n_splines, 4))
-        of_instruments = AdditiveSplines.of(
-            data.instruments, require_count("n_instrument_splines", self.n_instrument_splines, 4)
-        )
-        require_full_rank(data.design(), data.design_names)
-        family = _Family(data, splines, of_instruments, self.smoothing, self.instrument_smoothing)
+        data = Dataset.read(
+            X, y, instruments, None, missing=self.missing, device=self.device, group=process_group
+        ).flattened()
+        sizes = (require_count(name, getattr(self, name), 4) for name in ("n_splines", "n_instrument_splines"))
+        splines, of_instruments = map(AdditiveSplines.of, data.tables, sizes, [data.shards] * 2)
+        rows = Streams.of(data, working_sample(data))
+        require_full_rank(rows.design(), data.design_names)
+        family = _Family(rows, splines, of_instruments, self.smoothing, self.instrument_smoothing)
         status, slack = self._search(family)
         coefficients = family.solve(slack)
         test = family.test(coefficients)
@@ -182,32 +184,31 @@ class _Family:
 
     def __init__(
         self,
-        data: Dataset,
+        rows: Streams,
         splines: AdditiveSplines,
         of_instruments: AdditiveSplines,
         smoothing: float | str,
         instrument_smoothing: float | str,
     ) -> None:
-        self.n, self.mean, self.splines = len(data.response), float(data.response.mean()), splines
-        k = splines.size + 1
-        step = chunk_rows((k + of_instruments.size) // 4, data.response.device)
-        sums: Any = 0
-        for x, y, a in zip(
-            *(v.split(step) for v in (data.predictors.values, data.response, data.instruments.values)), strict=True
-        ):
-            columns: Tensor = torch.cat([splines.matrix(x), y[:, None] - self.mean, of_instruments.matrix(a)], 1)
-            sums = sums + columns.T @ columns
-        sums = sums.cpu().numpy()
+        self.n, self.mean = rows.shards.n_rows(rows.response), float(rows.shards.mean(rows.response))
+        self.splines, k = splines, splines.size + 1
+
+        def products(x: Tensor, y: Tensor, a: Tensor) -> Tensor:
+            columns = torch.cat([splines.matrix(x), y[:, None] - self.mean, of_instruments.matrix(a)], 1)
+            return columns.T @ columns
+
+        summed = in_steps(products, chunk_rows((k + of_instruments.size) // 4, rows.response.device))
+        sums = total(summed, rows.predictors.values, rows.response, rows.instruments.values).cpu().numpy()
         self.gram, self.cross, self.roughness = sums[:k, :k], sums[k:, :k], splines.roughness()
         self.smoother = Smoother(sums[k:, k:], of_instruments.roughness(), self.n)
         if self.smoother.n_free + splines.n_free >= self.n:
             raise ValueError(f"Too few rows: the lines and categories of X and the instruments use up all {self.n}.")
         self.is_smoothing_scaled = smoothing == "auto"
-        total = self.gram[-1, -1]
+        squares = self.gram[-1, -1]
         if smoothing == "auto":
-            smoothing = Smoother(self.gram[:-1, :-1], self.roughness, self.n).tune(self.gram[:-1, -1], total)
+            smoothing = Smoother(self.gram[:-1, :-1], self.roughness, self.n).tune(self.gram[:-1, -1], squares)
         if instrument_smoothing == "auto":
-            instrument_smoothing = self.smoother.tune(self.cross[:, -1], total)
+            instrument_smoothing = self.smoother.tune(self.cross[:, -1], squares)
         self.smoothing, self.instrument_smoothing = float(smoothing), float(instrument_smoothing)
         self.shrinkage = self.smoother.shrinkage(self.instrument_smoothing)
         self.scores = self.smoother.scores(self.cross)
@@ -239,4 +240,4 @@ class _Family:
         lines -= np.outer(self.splines.constant(), self.splines.constant() @ self.gram[:-1, :-1] @ lines / self.n)
         totals = np.sum(lines * (self.gram[:-1, :-1] @ lines), 0)
         crosses = (self.cross[:, :-1] @ lines).T
-        return np.array([self.smoother.p_value(cross, total) for cross, total in zip(crosses, totals, strict=True)])
+        return np.array([self.smoother.p_value(*sums) for sums in zip(crosses, totals, strict=True)])

@@ -79,12 +79,22 @@ class PULSE(InstrumentalEstimator):
         self.device = device
 
     def fit(
-        self, X: Any, y: Any, instruments: Any, controls: Any = None, *, sample_weight: Any = None, clusters: Any = None
+        self,
+        X: Any,
+        y: Any,
+        instruments: Any,
+        controls: Any = None,
+        *,
+        sample_weight: Any = None,
+        clusters: Any = None,
+        process_group: Any = None,
     ) -> Self:
         """Fit to X (n, d), y (n,), instruments (n, k) and controls (n, c). Weights are inverse variances."""
         self._alpha = require_number("alpha", self.alpha, below=1)
         require_choice("convention", self.convention, _CONVENTIONS)
-        data, rows = self._read(X, y, instruments, controls, sample_weight=sample_weight, clusters=clusters)
+        data, rows = self._read(
+            X, y, instruments, controls, sample_weight=sample_weight, clusters=clusters, group=process_group
+        )
         self._prepare_inference(data, rows)
         factors = self._factors
         if self.convention != "pulse_excluded_df":

@@ -16,10 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_invariance.inputs.table import Levels, Schema, Table, listed
+from pyro_invariance.inputs.table import Levels, Schema, Table, label_order, listed
 
 _NUMBER_AS_TEXT = re.compile(r"[-+\u2212(]?[$€£]?\s?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[%$€£)]?")
-_GROUPINGS = ("actions", "clusters", "environments")  # always labels, so "007" is no number
+_GROUPINGS = ("actions", "clusters", "environments", "series")  # always labels, so "007" is no number
+_SHARED = tuple(map(np.dtype, ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]))  # what PyTorch can compute with
 _PREFIXES = {"instruments": "a", "controls": "w"}
 
 
@@ -93,10 +94,10 @@ def _read_plain_numbers(data: Any, argument: str) -> Table | None:
         return None
     if len(set(names)) < len(names) or not all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in types):
         return None
-    table = _read_array(data.to_numpy(np.float64), argument)
+    table = _read_array(data.to_numpy(types[0] if len(set(types)) == 1 else np.float64), argument)
     named = any(isinstance(name, str) and name for name in names)
     schema = Schema(tuple(map(str, names)), table.schema.levels, named=True) if named else table.schema
-    return Table(argument, table.values, schema, data.index)
+    return Table(argument, table.cells, schema, data.index)
 
 
 def _read_columns(columns: Mapping[Any, Any], argument: str, like: Schema | None) -> Table:
@@ -161,13 +162,13 @@ def _read_array(data: Any, argument: str, name: str | None = None) -> Table:
     if isinstance(matrix, np.ndarray):
         matrix = _share(matrix)
     row_shape = tuple(array.shape[1:]) if array.ndim > 2 else None
-    return Table(argument, matrix.double(), Schema(tuple(names), (None,) * width, row_shape=row_shape))
+    return Table(argument, matrix, Schema(tuple(names), (None,) * width, row_shape=row_shape))
 
 
 def _share(matrix: np.ndarray) -> Tensor:
     """A tensor on the array's own memory if its layout allows: inputs can be huge, and are never written to."""
-    matrix = np.require(matrix, np.float64, ["ALIGNED", "ENSUREARRAY"])
-    if any(stride < 0 or stride % 8 for stride in matrix.strides):
+    matrix = np.require(matrix, matrix.dtype if matrix.dtype in _SHARED else np.float64, ["ALIGNED", "ENSUREARRAY"])
+    if any(stride < 0 or stride % matrix.itemsize for stride in matrix.strides):
         matrix = matrix.copy()
     if matrix.flags.writeable:
         return torch.from_numpy(matrix)
@@ -196,7 +197,7 @@ def _read_objects(cells: np.ndarray, argument: str, name: str, categorical: bool
     distinct = set(cleaned.values()) - {None}
     levels: Levels | None = None
     if categorical or not all(isinstance(label, numbers.Real | Decimal | np.bool_) for label in distinct):
-        levels = tuple(sorted(distinct, key=_label_order))
+        levels = tuple(sorted(distinct, key=label_order))
         if not categorical and argument not in _GROUPINGS:
             _refuse_ambiguous_labels(levels, where)
     codes: dict[Any, Any] = {label: label if levels is None else i for i, label in enumerate(levels or distinct)}
@@ -210,10 +211,6 @@ def _clean(cell: Hashable) -> Hashable:
     if isinstance(cell, str):
         return unicodedata.normalize("NFKC", cell).strip() or None
     return None if type(cell).__name__ == "NAType" or cell != cell else cell
-
-
-def _label_order(label: Any) -> tuple[bool, Any]:
-    return (False, label) if isinstance(label, numbers.Real) else (True, str(label))
 
 
 def _refuse_ambiguous_labels(levels: Levels, where: str) -> None:

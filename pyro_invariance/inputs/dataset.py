@@ -12,10 +12,10 @@ from torch import Tensor
 
 from pyro_invariance.inputs.containers import common_index, read_table, require_equal_lengths
 from pyro_invariance.inputs.settings import Device, require_choice
+from pyro_invariance.inputs.shards import ALONE, Shards
 from pyro_invariance.inputs.table import Schema, Table, listed
 
 MIN_ROWS = 6
-MAX_COPIED_CELLS = 2**20
 
 
 def read_rows(
@@ -37,14 +37,13 @@ def read_rows(
     require_equal_lengths(tables, names)
     common_index(tables, names)
     if device is None:
-        device = next((table.values.device for table in tables if not table.values.is_cpu), "cpu")
+        device = next((table.cells.device for table in tables if not table.cells.is_cpu), "cpu")
     tables = [table.to(torch.device(device)) for table in tables]
     given = len(tables[0])
-    # A sum is finite only if all its terms are, and needs no mask the size of the data.
-    if flawed := [table for table in tables if not math.isfinite(table.values.detach().sum())]:
+    if flawed := [table for table in tables if _has_gaps(table.cells.detach())]:
         if missing != "drop":
             raise ValueError(_describe_gaps(flawed[0], can_drop=missing is not None))
-        complete = torch.stack([table.values.isfinite().all(1) for table in flawed]).all(0)
+        complete = torch.stack([table.cells.isfinite().all(1) for table in flawed]).all(0)
         tables = [table.take(complete) for table in tables]
     kept = len(tables[0])
     if kept < min_rows:
@@ -54,8 +53,13 @@ def read_rows(
     return dict(zip(names, tables, strict=True)), given - kept
 
 
+def _has_gaps(cells: Tensor) -> bool:
+    # A sum needs no mask the size of the data. It is finite if all terms are, unless it overflows.
+    return cells.is_floating_point() and not math.isfinite(cells.sum()) and not cells.isfinite().all()
+
+
 def _describe_gaps(table: Table, can_drop: bool) -> str:
-    gaps = ~table.values.isfinite()
+    gaps = ~table.cells.isfinite()
     columns = [name for name, flawed in zip(table.schema.names, gaps.any(0).tolist(), strict=True) if flawed]
     rows = gaps.any(1).nonzero()[:, 0].tolist()
     remedy = ', or pass missing="drop"' if can_drop else ""
@@ -71,13 +75,16 @@ def constant_columns(values: Tensor) -> Tensor:
     return high - low <= 1e-14 * torch.maximum(low.abs(), high.abs())
 
 
-def _is_constant(values: Tensor) -> bool:
-    first, last = float(values[0, 0]), float(values[-1, 0])  # these two nearly always settle it
-    return math.isclose(first, last) and all(bool(constant_columns(rows).all()) for rows in (values[:64], values))
+def _is_constant(table: Table, shards: Shards) -> bool:
+    if shards.group is None and not math.isclose(table.cells[0, 0], table.cells[-1, 0]):
+        return False  # these two nearly always settle it
+    return all(
+        bool(constant_columns(torch.stack(shards.bounds(rows))).all()) for rows in (table.cells[:64], table.cells)
+    )
 
 
-def require_varying_instruments(instruments: Table) -> None:
-    if _is_constant(instruments.values):
+def require_varying_instruments(instruments: Table, shards: Shards = ALONE) -> None:
+    if _is_constant(instruments, shards):
         raise ValueError(
             f"instruments are constant (column {listed(instruments.schema.names)}), so every model would "
             "count as invariant. Pass at least one instrument that varies."
@@ -85,23 +92,27 @@ def require_varying_instruments(instruments: Table) -> None:
 
 
 def read_fit_rows(
-    required: Mapping[str, Any], optional: Mapping[str, Any], missing: str, device: Device
+    required: Mapping[str, Any],
+    optional: Mapping[str, Any],
+    missing: str | None,
+    device: Device,
+    min_rows: int = MIN_ROWS,
 ) -> tuple[dict[str, Table], int]:
     """As :func:`read_rows`, for a fit: no gradient flows back to the data."""
     for name, data in required.items():
         if data is None:
             raise ValueError(f"{name} is None. Pass one row per observation.")
-    tables, dropped = read_rows({**required, **optional}, missing=missing, device=device)
-    return {name: Table(name, table.values.detach(), table.schema) for name, table in tables.items()}, dropped
+    tables, dropped = read_rows({**required, **optional}, missing=missing, device=device, min_rows=min_rows)
+    return {name: Table(name, table.cells.detach(), table.schema) for name, table in tables.items()}, dropped
 
 
-def response_column(table: Table) -> Tensor:
+def response_column(table: Table, shards: Shards = ALONE) -> Tensor:
     if table.schema.levels != (None,):
         raise ValueError(
             f"{table.argument} must be one numeric column, but it has the columns {listed(table.schema.names)} "
             "or holds labels. Pass a single response, coded as numbers."
         )
-    if _is_constant(table.values):
+    if _is_constant(table, shards):
         raise ValueError(f"{table.argument} is constant, so there is nothing to predict. Pass a response that varies.")
     return table.values[:, 0]
 
@@ -117,46 +128,61 @@ class Dataset:
     dropped: int
     extras: Mapping[str, Table] = field(default_factory=dict)
     """Further arguments with one entry per row, such as weights."""
+    shards: Shards = ALONE
 
     @classmethod
     def read(
-        cls, X: Any, y: Any, instruments: Any, controls: Any, *, missing: str, device: Device, **extras: Any
+        cls,
+        X: Any,
+        y: Any,
+        instruments: Any,
+        controls: Any,
+        *,
+        missing: str,
+        device: Device,
+        group: Any = None,
+        **extras: Any,
     ) -> Dataset:
-        required = {"X": X, "y": y, "instruments": instruments}
-        tables, dropped = read_fit_rows(required, {"controls": controls, **extras}, missing, device)
-        response = response_column(tables["y"])
-        require_varying_instruments(tables["instruments"])
-        return cls(
-            tables["X"],
-            response,
-            tables["instruments"],
-            tables.get("controls"),
-            dropped,
-            {name: tables[name] for name in extras if name in tables},
-        )
+        """With a process ``group``, each process passes its own rows, and all get the same columns or error."""
+        required, optional = {"X": X, "y": y, "instruments": instruments}, {"controls": controls, **extras}
+        with Shards(group).failing_together():
+            tables, dropped = read_fit_rows(required, optional, missing, device, MIN_ROWS if group is None else 1)
+        shards, tables = Shards(group).agree(tables)
+        response = response_column(tables["y"], shards)
+        require_varying_instruments(tables["instruments"], shards)
+        extras = {name: tables[name] for name in extras if name in tables}
+        dropped = sum(shards.gather(dropped))
+        return cls(tables["X"], response, tables["instruments"], tables.get("controls"), dropped, extras, shards)
+
+    @property
+    def n(self) -> int:
+        """The rows of all processes."""
+        return self.shards.n_rows(self.response)
+
+    @property
+    def tables(self) -> list[Table]:
+        return [table for table in (self.predictors, self.instruments, self.controls) if table is not None]
+
+    def sample(self, count: int) -> Dataset:
+        """A copy of at most ``count`` rows, the same in every process. Categories keep their numbers."""
+        X, a, *w = (Table(t.argument, self.shards.sample(t.cells, count), t.schema) for t in self.tables)
+        return Dataset(X, self.shards.sample(self.response, count), a, w[0] if w else None, self.dropped)
 
     def weights(self) -> Tensor | None:
         """The ``sample_weight`` of each row, scaled so that the positive ones average one."""
         if (table := self.extras.get("sample_weight")) is None:
             return None
         weights = table.values[:, 0]
-        if table.schema.levels != (None,) or weights.min() < 0 or weights.max() == 0:
+        least, most = self.shards.bounds(weights)
+        if table.schema.levels != (None,) or least < 0 or most == 0:
             raise ValueError("sample_weight must be one column of numbers, none negative and some positive.")
-        return weights * (weights.count_nonzero() / weights.sum())
+        return weights * (self.shards.sum(weights.count_nonzero()) / self.shards.sum(weights.sum()))
 
     def flattened(self) -> Dataset:
         """With each row of the predictors taken as a plain vector."""
         return replace(
             self, predictors=replace(self.predictors, schema=replace(self.predictors.schema, row_shape=None))
         )
-
-    def detached(self) -> Dataset:
-        """A copy that later changes to the user's arrays cannot reach, unless it would be large."""
-        tables = {"predictors": self.predictors, "instruments": self.instruments, "controls": self.controls}
-        if sum(table.values.numel() for table in tables.values() if table) > MAX_COPIED_CELLS:
-            return self
-        copies: Any = {role: t and Table(t.argument, t.values.clone(), t.schema) for role, t in tables.items()}
-        return replace(self, response=self.response.clone(), **copies)
 
     @property
     def schemas(self) -> dict[str, Schema]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,6 +20,10 @@ def listed(items: Sequence[Any], limit: int = 8) -> str:
     """Items as they are quoted in an error message."""
     shown = ", ".join(repr(item) for item in items[:limit])
     return shown + (f" and {len(items) - limit} more" if len(items) > limit else "")
+
+
+def label_order(label: Any) -> tuple[bool, Any]:
+    return (False, label) if isinstance(label, numbers.Real) else (True, str(label))
 
 
 @dataclass(frozen=True)
@@ -44,26 +50,49 @@ class Schema:
             names += [name] if levels is None else [f"{name}[{level}]" for level in levels[1:]]
         return names
 
+    def design(self, values: Tensor, argument: str) -> Tensor:
+        """Rows of this schema in the columns ``design_names``."""
+        if all(levels is None for levels in self.levels):
+            return values
+        blocks = []
+        for name, levels, column in zip(self.names, self.levels, values.T, strict=True):
+            if levels is None:
+                blocks.append(column[:, None])
+                continue
+            if len(levels) * len(values) > MAX_DUMMY_CELLS:
+                raise ValueError(
+                    f"{argument}: column {name!r} has {len(levels):,} categories in {len(values):,} rows, "
+                    f"past the limit of {MAX_DUMMY_CELLS:,} dummy cells. Merge categories or drop the column."
+                )
+            blocks.append((column[:, None] == torch.arange(1, len(levels), device=column.device)).double())
+        return torch.cat(blocks, 1)
+
 
 @dataclass(frozen=True)
 class Table:
-    """An argument as a float64 matrix. Label columns hold category numbers, and NaN marks a gap."""
+    """An argument as a matrix. Label columns hold category numbers, and NaN marks a gap."""
 
     argument: str
-    values: Tensor
+    cells: Tensor
+    """In the user's own type and, where possible, memory."""
     schema: Schema
     index: Any = None
     """The pandas index, if there was one."""
 
     def __len__(self) -> int:
-        return self.values.shape[0]
+        return self.cells.shape[0]
+
+    @cached_property
+    def values(self) -> Tensor:
+        """All cells as float64. Code that works in chunks converts those instead."""
+        return self.cells.double()
 
     def to(self, device: torch.device) -> Table:
-        return self if self.values.device == device else replace(self, values=self.values.to(device))
+        return self if self.cells.device == device else replace(self, cells=self.cells.to(device))
 
     def take(self, rows: Tensor) -> Table:
         """The given rows, without the categories that no longer occur."""
-        values = self.values[rows.to(self.values.device)]
+        values = self.cells[rows.to(self.cells.device)].double()
         kept = list(self.schema.levels)
         for column, levels in enumerate(kept):
             if levels is not None:
@@ -81,20 +110,7 @@ class Table:
 
     def design(self) -> Tensor:
         """The numeric matrix whose columns are ``schema.design_names``."""
-        if all(levels is None for levels in self.schema.levels):
-            return self.values
-        blocks = []
-        for name, levels, column in zip(self.schema.names, self.schema.levels, self.values.T, strict=True):
-            if levels is None:
-                blocks.append(column[:, None])
-                continue
-            if len(levels) * len(self) > MAX_DUMMY_CELLS:
-                raise ValueError(
-                    f"{self.argument}: column {name!r} has {len(levels):,} categories in {len(self):,} rows, "
-                    f"past the limit of {MAX_DUMMY_CELLS:,} dummy cells. Merge categories or drop the column."
-                )
-            blocks.append((column[:, None] == torch.arange(1, len(levels), device=column.device)).double())
-        return torch.cat(blocks, 1)
+        return self.schema.design(self.values, self.argument)
 
     def conform(self, schema: Schema) -> Table:
         """These rows in the column order and category numbering of the table that was fitted."""
@@ -116,7 +132,7 @@ class Table:
         if order == list(range(len(own.names))) and own.levels == schema.levels:
             return replace(self, schema=schema)
         columns = [self._renumber(position, levels) for position, levels in zip(order, schema.levels, strict=True)]
-        return replace(self, values=torch.stack(columns, 1), schema=schema)
+        return replace(self, cells=torch.stack(columns, 1), schema=schema)
 
     def _renumber(self, position: int, fitted: Levels | None) -> Tensor:
         column = self.values[:, position]

@@ -141,7 +141,7 @@ def read_series(
     kept: Tensor = tables.pop(name).values[:, 0]
     if (kept.diff() < 0).any():
         kept, order = kept.sort()
-        tables = {name: replace(table, values=table.values[order]) for name, table in tables.items()}
+        tables = {name: replace(table, cells=table.values[order]) for name, table in tables.items()}
     if dropped:
         if like:  # a fitted category keeps its column, even if no row has it
             tables = {name: table.conform(like[name]) for name, table in tables.items()}

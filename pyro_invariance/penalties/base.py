@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from pyro_invariance.inputs.containers import read_table
-from pyro_invariance.inputs.dataset import read_rows, require_varying_instruments
+from pyro_invariance.inputs.dataset import read_fit_rows, read_rows, require_varying_instruments
 from pyro_invariance.inputs.seeding import permutations
-from pyro_invariance.inputs.table import Table
 from pyro_invariance.stats.null_law import InvarianceTest, permutation_test
 from pyro_invariance.stats.projection import orthonormal_basis, project_out
+from pyro_invariance.stats.streams import LazyRows, Stream, collect, n_rows, shards_of, total
+
+_PERMUTATIONS = 199
 
 
 class Penalty(nn.Module):
@@ -20,7 +22,8 @@ class Penalty(nn.Module):
 
     To write your own, implement ``forward(residual, instruments)``. It gets a residual of shape (n,) and
     the instruments as an (n, k) tensor, with labels as dummies and any controls regressed out, and returns
-    a non-negative scalar. :meth:`test` then uses 199 permutations unless you override it.
+    a non-negative scalar. :meth:`test` then uses 199 permutations unless you override it. To let a Trainer work in
+    chunks and across processes, implement :meth:`sums` and :meth:`from_sums` in its place.
 
     Examples
     --------
@@ -33,7 +36,19 @@ class Penalty(nn.Module):
     """
 
     def forward(self, residual: Tensor, instruments: Any) -> Tensor:
+        return self.from_sums(self.sums(residual, instruments), len(residual))
+
+    def sums(self, residual: Tensor, instruments: Tensor) -> Tensor:
+        """A tensor of sums over these rows, which added up over any split of the rows gives that of all."""
         raise NotImplementedError(f"{type(self).__name__} must implement forward(residual, instruments).")
+
+    def from_sums(self, sums: Tensor, n: int) -> Tensor:
+        """The penalty of n rows with these :meth:`sums`."""
+        raise NotImplementedError(f"{type(self).__name__} must implement from_sums(sums, n) beside sums.")
+
+    @property
+    def has_sums(self) -> bool:
+        return type(self).sums is not Penalty.sums
 
     def bind(self, instruments: Any, controls: Any = None) -> BoundPenalty:
         """Prepare the instruments once, for many residuals of the same rows."""
@@ -43,16 +58,15 @@ class Penalty(nn.Module):
         """Test that the residual does not depend on the instruments."""
         bound = _BoundForward(self, *read_instruments(instruments, None))
         with torch.no_grad():
-            return permutation_test(bound, bound.read_residual(residual), 199)
+            return permutation_test(bound, bound.read_residual(residual), _PERMUTATIONS)
 
 
-def read_instruments(instruments: Any, controls: Any) -> tuple[Table, Table | None]:
-    if instruments is None:
-        raise ValueError("instruments is None. Pass one row per observation.")
-    tables, _ = read_rows({"instruments": instruments, "controls": controls})
-    tables = {name: Table(name, table.values.detach(), table.schema) for name, table in tables.items()}
+def read_instruments(instruments: Any, controls: Any) -> tuple[Stream, Stream | None]:
+    if isinstance(instruments, Stream):
+        return instruments, controls
+    tables, _ = read_fit_rows({"instruments": instruments}, {"controls": controls}, None, None)
     require_varying_instruments(tables["instruments"])
-    return tables["instruments"], tables.get("controls")
+    return Stream.whole(tables["instruments"]), None if controls is None else Stream.whole(tables["controls"])
 
 
 class BoundPenalty(nn.Module):
@@ -116,7 +130,7 @@ class BoundPenalty(nn.Module):
 
     def unit(self, residual: Tensor) -> float:
         """The change in the penalty that is about one unit of a chi-square statistic."""
-        orders = permutations(self.n, 16, 0, residual.device)
+        orders = permutations(len(residual), 16, 0, residual.device)
         under_null = torch.stack([self.value(residual[order], None) for order in orders])
         return float(under_null.abs().mean()) / 3 or 1 / self.n
 
@@ -146,17 +160,27 @@ def _rows_last(residual: Tensor, n: int) -> Tensor:
 class _BoundForward(BoundPenalty):
     """A user's penalty, which sees the instruments anew at each call."""
 
-    instruments: Tensor
+    instruments: Any
 
-    def __init__(self, penalty: Penalty, instruments: Table, controls: Table | None) -> None:
-        super().__init__(len(instruments))
+    def __init__(self, penalty: Penalty, instruments: Stream, controls: Stream | None) -> None:
+        super().__init__(n_rows(instruments.values))
         self.penalty = penalty
         basis = None if controls is None else orthonormal_basis(controls.design())
-        self.register_buffer("instruments", project_out(instruments.design(), basis), persistent=False)
+        adjusted = project_out(instruments.design(), basis)
+        if penalty.has_sums and isinstance(adjusted, LazyRows):
+            self.instruments = adjusted
+        else:
+            self.register_buffer("instruments", collect(lambda rows: rows, adjusted), persistent=False)
 
     def value(self, residual: Tensor, rows: Tensor | None) -> Tensor:
-        instruments = self.instruments.to(residual)
-        return self.penalty(residual, instruments if rows is None else instruments[rows]).reshape(())
+        instruments = self.instruments if rows is None else self.instruments[rows]
+        if isinstance(instruments, Tensor):
+            return self.penalty(residual, instruments.to(residual)).reshape(())
+        return self.penalty.from_sums(total(self.penalty.sums, residual, instruments), self.n).reshape(())
 
     def test_vector(self, residual: Tensor) -> InvarianceTest:
-        return self.penalty.test(residual, self.instruments.to(residual))
+        if type(self.penalty).test is Penalty.test:
+            return permutation_test(lambda shuffled: self.value(shuffled, None), residual, _PERMUTATIONS)
+        # A test of the user's own is written for whole columns.
+        columns = residual, collect(lambda rows: rows, self.instruments).to(residual)
+        return self.penalty.test(*(torch.cat(shards_of(self.instruments).gather(part)) for part in columns))

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyro_invariance.inputs.settings import require_number
-from pyro_invariance.inputs.table import Table
+from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.penalties.base import BoundPenalty, Penalty, read_instruments
-from pyro_invariance.stats.null_law import InvarianceTest
-from pyro_invariance.stats.projection import project_out
+from pyro_invariance.stats.null_law import InvarianceTest, with_lengths
+from pyro_invariance.stats.projection import centred, project_out
+from pyro_invariance.stats.streams import LazyRows, Matrix, Stream, n_rows, shards_of, total
 
 
 class FeaturePenalty(Penalty):
     """A penalty whose instruments are factored by :meth:`bind`; all other calls go through that."""
+
+    has_sums = True
 
     def __init__(self, unbiased: bool) -> None:
         super().__init__()
@@ -44,21 +48,24 @@ class FeaturePenalty(Penalty):
         scale = None if residual_scale is None else require_number("residual_scale", residual_scale)
         return self._bind(*read_instruments(instruments, controls), scale)
 
-    def _bind(self, instruments: Table, controls: Table | None, scale: float | None) -> BoundFeatures:
+    def _bind(self, instruments: Stream, controls: Stream | None, scale: float | None) -> BoundFeatures:
         raise NotImplementedError
 
 
 class BoundFeatures(BoundPenalty):
     """``|Phi' Psi / n|^2`` for features Phi of the residual and fixed, centred features Psi."""
 
-    features: Tensor
-    control_basis: Tensor | None
+    features: Any
+    control_basis: Any
 
-    def __init__(self, features: Tensor, control_basis: Tensor | None, unbiased: bool) -> None:
-        super().__init__(len(features))
-        self.unbiased = unbiased
-        self.register_buffer("features", features, persistent=False)
-        self.register_buffer("control_basis", control_basis, persistent=False)
+    def __init__(self, features: Matrix, control_basis: Matrix | None, unbiased: bool) -> None:
+        super().__init__(n_rows(features))
+        self.unbiased, self.shards = unbiased, shards_of(features)
+        if isinstance(features, Tensor) and not isinstance(control_basis, LazyRows):
+            self.register_buffer("features", features, persistent=False)
+            self.register_buffer("control_basis", control_basis, persistent=False)
+        else:
+            self.features, self.control_basis = features, control_basis
 
     def standardise(self, residual: Tensor) -> Tensor:
         """The residual, centred and in units of its scale."""
@@ -74,7 +81,7 @@ class BoundFeatures(BoundPenalty):
 
     def adjusted(self, residual: Tensor) -> Tensor:
         """The residual of all rows, without the part that the controls explain."""
-        return project_out(residual.to(self.features), self.control_basis)
+        return project_out(residual.to(self.features.device, self.features.dtype), self.control_basis)
 
     def value(self, residual: Tensor, rows: Tensor | None) -> Tensor:
         if residual.device != self.features.device:
@@ -82,12 +89,12 @@ class BoundFeatures(BoundPenalty):
         if rows is None:
             residual, features = self.adjusted(residual), self.features
         else:
-            residual, features = residual.to(self.features), self.features[rows]
-            features = features - features.mean(0)
+            residual, features = residual.to(self.features.dtype), centred(self.features[rows])
         standard = self.standardise(residual)
+        m = n_rows(features)
         if self.unbiased:
-            return _u_statistic(self.residual_features(standard), features)
-        return self.cross_product(standard, features).square().sum() / len(standard) ** 2
+            return _u_statistic(standard, self.residual_features, features)
+        return total(self.cross_product, standard, features).square().sum() / m**2
 
     def linearise(self, residual: Tensor, changes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Moments m with ``|m|^2 = n * penalty``, and their Jacobian J as the residual gains columns of ``changes``.
@@ -115,27 +122,23 @@ class BoundFeatures(BoundPenalty):
         return 1 / self.n
 
 
-def _u_statistic(left: Tensor, right: Tensor) -> Tensor:
+def _u_statistic(standard: Tensor, expand: Callable[[Tensor], Tensor], right: Matrix) -> Tensor:
     """The squared covariance without the terms that pair a row with itself; ``right`` is centred."""
-    m = len(left)
-    if m < 4:
+    if (m := n_rows(right)) < 4:
         raise ValueError(f"An unbiased penalty needs at least 4 rows, but got {m}. Drop the last minibatch.")
-    left = left - left.mean(0)
-    left_lengths, right_lengths = left.square().sum(1), right.square().sum(1)
-    total = (
-        (left.T @ right).square().sum()
-        - m / (m - 2) * (left_lengths @ right_lengths)
-        + left_lengths.sum() * right_lengths.sum() / ((m - 1) * (m - 2))
-    )
-    return total / (m * (m - 3))
+
+    def sums(some: Tensor, other: Tensor) -> Tensor:
+        return with_lengths(expand(some)) @ with_lengths(other).T
+
+    both = total(sums, standard, right)
+    mean = both[2:, 0] / m
+    distances = torch.cat([(mean @ mean)[None], mean.new_ones(1), -2 * mean]) @ both  # |left - mean|^2
+    pairs = both[2:, 2:].square().sum() - m / (m - 2) * distances[1] + distances[0] * both[0, 1] / ((m - 1) * (m - 2))
+    return pairs / (m * (m - 3))
 
 
-def centred(columns: Tensor) -> Tensor:
-    return columns - torch.mean(columns, 0)
-
-
-def z_scores(residual: Tensor) -> Tensor:
+def z_scores(residual: Tensor, shards: Shards) -> Tensor:
     """A constant residual has scores and gradient zero."""
-    deviations = residual - residual.mean()
-    variance = deviations @ deviations / len(residual)
+    deviations = residual - shards.mean(residual)
+    variance = shards.sum(deviations @ deviations) / shards.n_rows(residual)
     return deviations * variance.masked_fill(variance == 0, torch.inf).rsqrt()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from pyro_invariance.penalties.exact import ExactHSIC
 from pyro_invariance.penalties.kernels import KERNELS, KernelRows, bandwidth_pair
 from pyro_invariance.penalties.landmarks import Landmarks, centred_features
 from pyro_invariance.stats.chunks import chunk_rows
-from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, permutation_test
+from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, permutation_test, raw_sums
 
 _FEWEST_ROWS_FOR_GAMMA = 20
 _TOLERANCE = 1e-4
@@ -84,7 +85,7 @@ def hsic_test(
         landmarks = [Landmarks.of(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK) for rows in sides]
         step = chunk_rows(max(side.rank for side in landmarks), sides[0].codes.device)
         chunks = (side.feature_chunks(rows, step) for side, rows in zip(landmarks, sides, strict=True))
-        total, law = cross_product_and_law(zip(*chunks, strict=True))
+        total, law = cross_product_and_law(reduce(torch.add, map(raw_sums, *chunks)), landmarks[0].rank)
         if not law.lumpy:
             return InvarianceTest(total / n**2, law.p_value(total))
     count = 999 if permutations is None else require_count("permutations", permutations)

@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.inputs.settings import require_choice, require_count, require_number
-from pyro_invariance.inputs.table import Table
 from pyro_invariance.penalties.base import BoundPenalty
 from pyro_invariance.penalties.features import (
     BoundFeatures,
     FeaturePenalty,
-    centred,
 )
-from pyro_invariance.penalties.kernels import KERNELS, KernelRows, bandwidth_pair
-from pyro_invariance.penalties.landmarks import centred_features
+from pyro_invariance.penalties.kernels import KERNELS, bandwidth_pair
+from pyro_invariance.penalties.landmarks import stream_features
 from pyro_invariance.penalties.residual_kernel import (
     BumpProduct,
     bumps,
@@ -24,9 +22,10 @@ from pyro_invariance.penalties.residual_kernel import (
     robust_standardise,
     whitening,
 )
-from pyro_invariance.stats.chunks import chunk_rows
-from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, studentised_product_and_law
-from pyro_invariance.stats.projection import orthonormal_basis, project_out, require_free_instruments
+from pyro_invariance.stats.chunks import chunk_rows, in_steps
+from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, raw_sums, studentised_product_and_law
+from pyro_invariance.stats.projection import centred, cross, orthonormal_basis, project_out, require_free_instruments
+from pyro_invariance.stats.streams import MOST_HELD_ROWS, Matrix, Stream, n_rows, rowwise, total
 
 _WIDEN = 1.5
 _RIDGE = 0.01
@@ -85,37 +84,37 @@ class HSICPenalty(FeaturePenalty):
         self.whiten = whiten
         self.max_rank = require_count("max_rank", max_rank)
 
-    def _bind(self, instruments: Table, controls: Table | None, scale: float | None) -> _BoundHSIC:
+    def _bind(self, instruments: Stream, controls: Stream | None, scale: float | None) -> _BoundHSIC:
         control_basis = None if controls is None else _smooth_functions(controls)
-        widen = _WIDEN if self.whiten else 1.0
-        rows = KernelRows.of(
-            instruments, kernel=self.kernel, bandwidth=self.bandwidth[1], widen=widen, short_tails=self.whiten
+        features = stream_features(
+            instruments,
+            tolerance=1e-4 if self.whiten else 1e-7,
+            max_rank=self.max_rank,
+            kernel=self.kernel,
+            bandwidth=self.bandwidth[1],
+            widen=_WIDEN if self.whiten else 1.0,
+            short_tails=self.whiten,
         )
-        features = centred_features(rows, tolerance=1e-4 if self.whiten else 1e-7, max_rank=self.max_rank)
         if controls is not None:
-            require_free_instruments(
-                instruments.schema.names, orthonormal_basis(instruments.design(), control_basis).shape[1]
-            )
+            rank = orthonormal_basis(instruments.design(), control_basis).shape[1]
+            require_free_instruments(instruments.sample.schema.names, rank)
             features = project_out(features, control_basis)
         if self.whiten:
-            covariance = features.T @ features / len(features)
+            covariance = cross(features, features) / n_rows(features)
             mixing = whitening(covariance, _RIDGE * float(torch.linalg.eigvalsh(covariance)[-1]))
-            for chunk in features.split(chunk_rows(len(mixing), features.device)):  # in place: it may be huge
-                chunk[:, : mixing.shape[1]] = (mixing.T @ chunk.T).T
-            features = features[:, : mixing.shape[1]]
+            features = rowwise(lambda rows: (mixing.T @ rows.T).T, features, keep=True)
         if self.bandwidth[0] is not None:
             scale = require_number("bandwidth", self.bandwidth[0]) / lattice(self.whiten)[0]
         return _BoundHSIC(self, features, control_basis, scale)
 
 
-def _smooth_functions(controls: Table) -> Tensor:
+def _smooth_functions(controls: Stream) -> Matrix:
     """An orthonormal basis: the controls themselves, then the leading features of their kernel."""
     linear = orthonormal_basis(controls.design())
-    rows = KernelRows.of(controls, widen=_WIDEN)
     # More features leave less of the controls' influence behind, but each uses up a row's worth of data.
-    max_rank = max(1, min(200, len(controls) // 10))
-    curved = orthonormal_basis(centred_features(rows, tolerance=1e-4, max_rank=max_rank), linear)
-    return torch.cat([linear, curved], 1)
+    max_rank = max(1, min(200, len(controls.sample) // 10))
+    curved = orthonormal_basis(stream_features(controls, tolerance=1e-4, max_rank=max_rank, widen=_WIDEN), linear)
+    return rowwise(lambda *parts: torch.cat(parts, 1), linear, curved, keep=True)
 
 
 class _BoundHSIC(BoundFeatures):
@@ -123,7 +122,7 @@ class _BoundHSIC(BoundFeatures):
     mixing: Tensor
 
     def __init__(
-        self, penalty: HSICPenalty, features: Tensor, control_basis: Tensor | None, scale: float | None
+        self, penalty: HSICPenalty, features: Matrix, control_basis: Matrix | None, scale: float | None
     ) -> None:
         super().__init__(features, control_basis, penalty.unbiased)
         self.bandwidth, nodes, mixing = lattice(penalty.whiten)
@@ -133,7 +132,9 @@ class _BoundHSIC(BoundFeatures):
         self.scale = scale
 
     def standardise(self, residual: Tensor) -> Tensor:
-        return robust_standardise(residual) if self.scale is None else (residual - residual.median()) / self.scale
+        if self.scale is None:
+            return robust_standardise(residual, self.shards)
+        return (residual - self.shards.sample(residual, MOST_HELD_ROWS).median()) / self.scale
 
     def residual_features(self, standard: Tensor) -> Tensor:
         return bumps(standard / self.bandwidth, self.nodes).T @ self.mixing
@@ -148,10 +149,11 @@ class _BoundHSIC(BoundFeatures):
         standard = self.standardise(self.adjusted(residual))
         if self.control_basis is None:
             step = chunk_rows(len(self.nodes), standard.device)
-            chunks = map(self.residual_features, standard.split(step))
-            total, law = cross_product_and_law(zip(chunks, self.features.split(step), strict=True))
+            summed = in_steps(lambda some, other: raw_sums(self.residual_features(some), other), step)
+            statistic, law = cross_product_and_law(total(summed, standard, self.features), self.mixing.shape[1])
         else:
-            left = project_out(centred(self.residual_features(standard)), self.control_basis)
-            leverage = self.control_basis.square().sum(1, keepdim=True) + 1 / self.n
-            total, law = studentised_product_and_law(left, self.features, leverage)
-        return InvarianceTest(total / self.n**2, law.p_value(total))
+            left = rowwise(lambda some, _: self.residual_features(some), standard, self.features)
+            leverage = rowwise(lambda rows: rows.square().sum(1, keepdim=True) + 1 / self.n, self.control_basis)
+            left = project_out(centred(left), self.control_basis)
+            statistic, law = studentised_product_and_law(left, self.features, leverage)
+        return InvarianceTest(statistic / self.n**2, law.p_value(statistic))

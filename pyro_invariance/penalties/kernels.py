@@ -30,34 +30,11 @@ class KernelRows:
     coordinates: Tensor
     """(n, d): the continuous columns, in bandwidths."""
     codes: Tensor
-    """(n, q): the discrete columns, as category numbers."""
+    """(n, q): the discrete columns, whose values are only compared."""
 
     @classmethod
-    def of(
-        cls, table: Table, *, kernel: str = "auto", bandwidth: Any = None, widen: float = 1.0, short_tails: bool = False
-    ) -> KernelRows:
-        """Labels are discrete; so, under ``"auto"`` and the median rule, are columns with two values.
-
-        ``short_tails`` lets the median rule's bandwidth grow away from the centre, where the rows thin out.
-        """
-        values = table.values
-        discrete = [
-            levels is not None
-            or kernel == "discrete"
-            or (kernel == "auto" and bandwidth is None and _at_most_two_values(column))
-            for levels, column in zip(table.schema.levels, values.detach().T, strict=True)
-        ]
-        codes = values.detach()[:, [i for i, flag in enumerate(discrete) if flag]]
-        for column in codes.T:
-            column.copy_(column.unique(return_inverse=True)[1])
-        continuous = values[:, [i for i, flag in enumerate(discrete) if not flag]]
-        if continuous.shape[1] == 0:
-            return cls(continuous, codes)
-        centred = continuous - continuous.detach().median(0).values
-        if bandwidth is None:
-            scaled = centred / _median_bandwidths(centred.detach())
-            return cls((2 * (scaled / 2).asinh() if short_tails else scaled) / widen, codes)
-        return cls(centred / _given_bandwidths(bandwidth, centred), codes)
+    def of(cls, table: Table, **options: Any) -> KernelRows:
+        return Placement.of(table, **options)(table.values)
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -88,23 +65,65 @@ class KernelRows:
 
         They are evenly spaced by distance from the centre, so they do not depend on the order of the rows.
         """
-        columns = torch.cat([self.coordinates, self.codes], 1)
+        codes = [column.unique(return_inverse=True)[1] for column in self.codes.T]
+        columns = torch.column_stack([self.coordinates, *codes])
         order = _centre_first(columns)
         if len(order) <= count:
             return order
         spaced = _evenly_spaced(len(order), count, order.device)
         outermost = torch.arange(len(order) - (count // 16 if extremes else 0), len(order), device=order.device)
-        firsts = [self._first_of_each(column[order], count) for column in self.codes.T]
+        firsts = [self._first_of_each(column[order], count) for column in codes]
         return order[torch.cat([spaced, outermost, *firsts]).unique()]
 
     @staticmethod
     def _first_of_each(codes: Tensor, limit: int) -> Tensor:
         """Where each of the commonest categories first occurs."""
-        codes = codes.long()
         counts = torch.bincount(codes)
         positions = torch.arange(len(codes), device=codes.device)
         firsts = torch.zeros_like(counts).scatter_reduce_(0, codes, positions, "amin", include_self=False)
         return firsts[counts.argsort(descending=True, stable=True)[:limit]]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The map from an argument's rows to :class:`KernelRows`."""
+
+    discrete: list[int]
+    continuous: list[int]
+    centre: Tensor
+    bandwidths: Tensor
+    widen: float = 1.0
+    short_tails: bool = False
+
+    @classmethod
+    def of(
+        cls, table: Table, *, kernel: str = "auto", bandwidth: Any = None, widen: float = 1.0, short_tails: bool = False
+    ) -> Placement:
+        """Labels are discrete; so, under ``"auto"`` and the median rule, are columns with two values.
+
+        ``short_tails`` lets the median rule's bandwidth grow away from the centre, where the rows thin out.
+        """
+        values = table.values.detach()
+        discrete = [
+            position
+            for position, (levels, column) in enumerate(zip(table.schema.levels, values.T, strict=True))
+            if levels is not None
+            or kernel == "discrete"
+            or (kernel == "auto" and bandwidth is None and _at_most_two_values(column))
+        ]
+        continuous = sorted(set(range(values.shape[1])) - set(discrete))
+        values = values[:, continuous]
+        if not continuous:
+            return cls(discrete, continuous, values.new_empty(0), values.new_empty(0))
+        centre = values.median(0).values
+        if bandwidth is None:
+            return cls(discrete, continuous, centre, _median_bandwidths(values - centre), widen, short_tails)
+        return cls(discrete, continuous, centre, _given_bandwidths(bandwidth, values))
+
+    def __call__(self, values: Tensor) -> KernelRows:
+        scaled = (values[:, self.continuous] - self.centre) / self.bandwidths
+        coordinates = (2 * (scaled / 2).asinh() if self.short_tails else scaled) / self.widen
+        return KernelRows(coordinates, values.detach()[:, self.discrete])
 
 
 def _at_most_two_values(column: Tensor) -> bool:

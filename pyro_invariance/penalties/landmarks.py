@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_invariance.penalties.kernels import KernelRows
+from pyro_invariance.penalties.kernels import KernelRows, Placement
 from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.stats.projection import centred
+from pyro_invariance.stats.streams import Matrix, Stream, rowwise
 
 
 class Landmarks:
@@ -44,6 +47,17 @@ class Landmarks:
 def centred_features(rows: KernelRows, *, tolerance: float, max_rank: int) -> Tensor:
     features = Landmarks.of(rows, tolerance=tolerance, max_rank=max_rank).features(rows)
     return features.sub_(features.mean(0))
+
+
+def stream_features(stream: Stream, *, tolerance: float, max_rank: int, **placement: Any) -> Matrix:
+    """Centred features of all rows, with landmarks from the sample."""
+    place = Placement.of(stream.sample, **placement)
+    few = place(stream.sample.values)
+    landmarks = Landmarks.of(few, tolerance=tolerance, max_rank=max_rank)
+    if isinstance(stream.values, Tensor):
+        features = landmarks.features(few)
+        return features.sub_(features.mean(0))
+    return centred(rowwise(lambda rows: landmarks.features(place(rows)), stream.values))
 
 
 def _pivoted_cholesky(rows: KernelRows, tolerance: float, max_rank: int) -> tuple[Tensor, Tensor]:

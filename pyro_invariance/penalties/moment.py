@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from scipy.special import chdtrc
 from torch import Tensor
 
-from pyro_invariance.inputs.table import Table
 from pyro_invariance.penalties.features import (
     BoundFeatures,
     FeaturePenalty,
-    centred,
     z_scores,
 )
 from pyro_invariance.stats.null_law import InvarianceTest
-from pyro_invariance.stats.projection import orthonormal_basis, require_free_instruments, require_spare_rows
+from pyro_invariance.stats.projection import (
+    centred,
+    cross,
+    orthonormal_basis,
+    require_free_instruments,
+    require_spare_rows,
+)
+from pyro_invariance.stats.streams import Stream, n_rows, rowwise
 
 
 class MomentPenalty(FeaturePenalty):
@@ -45,16 +52,20 @@ class MomentPenalty(FeaturePenalty):
         super().__init__(unbiased)
         self.robust = robust
 
-    def _bind(self, instruments: Table, controls: Table | None, scale: float | None) -> _BoundMoments:
+    def _bind(self, instruments: Stream, controls: Stream | None, scale: float | None) -> _BoundMoments:
         return _BoundMoments(self, instruments, controls, scale)
 
 
 class _BoundMoments(BoundFeatures):
-    def __init__(self, penalty: MomentPenalty, instruments: Table, controls: Table | None, scale: float | None) -> None:
+    def __init__(
+        self, penalty: MomentPenalty, instruments: Stream, controls: Stream | None, scale: float | None
+    ) -> None:
         control_basis = None if controls is None else orthonormal_basis(controls.design())
         basis = orthonormal_basis(instruments.design(), control_basis)
-        require_free_instruments(instruments.schema.names, basis.shape[1])
-        super().__init__(basis * len(basis) ** 0.5, control_basis, penalty.unbiased)
+        require_free_instruments(instruments.sample.schema.names, basis.shape[1])
+        super().__init__(
+            rowwise(partial(torch.mul, other=n_rows(basis) ** 0.5), basis), control_basis, penalty.unbiased
+        )
         self.n_moments = basis.shape[1]
         self.residual_df = self.n - self.n_moments - 1 - (0 if control_basis is None else control_basis.shape[1])
         require_spare_rows(self.n, self.n - self.residual_df, "the instruments and controls")
@@ -62,7 +73,7 @@ class _BoundMoments(BoundFeatures):
         self.scale = scale
 
     def standardise(self, residual: Tensor) -> Tensor:
-        return z_scores(residual) if self.scale is None else centred(residual) / self.scale
+        return z_scores(residual, self.shards) if self.scale is None else centred(residual) / self.scale
 
     def residual_features(self, standard: Tensor) -> Tensor:
         return standard[:, None]
@@ -71,11 +82,11 @@ class _BoundMoments(BoundFeatures):
         return standard @ features
 
     def test_vector(self, residual: Tensor) -> InvarianceTest:
-        scores = z_scores(self.adjusted(residual))
-        moments = scores @ self.features
+        scores = z_scores(self.adjusted(residual), self.shards)
+        moments = cross(self.features, scores)
         if self.robust:
-            products = self.features * scores[:, None]
-            statistic = float(moments @ torch.linalg.pinv(products.T @ products, hermitian=True) @ moments)
+            products = rowwise(lambda rows, some: rows * some[:, None], self.features, scores)
+            statistic = float(moments @ torch.linalg.pinv(cross(products, products), hermitian=True) @ moments)
         else:
             statistic = self.residual_df * float(moments @ moments) / self.n**2
         return InvarianceTest(statistic, float(chdtrc(self.n_moments, statistic)))

@@ -11,9 +11,11 @@ from scipy.special import fdtrc
 from torch import Tensor
 
 from pyro_invariance.inputs.dataset import constant_columns
+from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.inputs.table import Table
 from pyro_invariance.stats.chunks import chunk_rows
 from pyro_invariance.stats.splines import SplineBasis
+from pyro_invariance.stats.streams import SAMPLE_ROWS
 
 MAX_SPLINES = 3000
 
@@ -29,9 +31,11 @@ class AdditiveSplines:
     columns: tuple[int, ...]
 
     @classmethod
-    def of(cls, table: Table, size: int) -> AdditiveSplines:
+    def of(cls, table: Table, size: int, shards: Shards) -> AdditiveSplines:
         """Constant columns are left out."""
-        columns = tuple((~constant_columns(table.values)).nonzero()[:, 0].tolist())
+        ends, sample = torch.stack(shards.bounds(table.cells)), shards.sample(table.cells, SAMPLE_ROWS)
+        values = torch.cat([ends, sample])
+        columns = tuple((~constant_columns(ends)).nonzero()[:, 0].tolist())
         levels = [table.schema.levels[column] for column in columns]
         if (total := sum(len(labels) if labels else size for labels in levels)) > MAX_SPLINES:
             raise ValueError(
@@ -39,7 +43,7 @@ class AdditiveSplines:
                 "Use fewer splines, columns or categories."
             )
         bases = [
-            SplineBasis.on(range(len(labels)), 1) if labels else SplineBasis.covering(table.values[:, column], size)
+            SplineBasis.on(range(len(labels)), 1) if labels else SplineBasis.covering(values[:, column], size)
             for column, labels in zip(columns, levels, strict=True)
         ]
         return cls(tuple(bases), columns)

@@ -1,6 +1,10 @@
 """How many rows to work on at once."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch import Tensor
 
 _CELLS = 2**17
 
@@ -8,3 +12,8 @@ _CELLS = 2**17
 def chunk_rows(width: int, device: torch.device) -> int:
     """A CPU wants the rows of this width in its cache; a GPU wants many."""
     return max(64, _CELLS * (1 if device.type == "cpu" else 128) // max(width, 1))
+
+
+def in_steps(function: Callable[..., Tensor], step: int) -> Callable[..., Any]:
+    """A function that sums over the rows of its operands, made to take them a few at a time."""
+    return lambda *operands: sum(map(function, *(operand.split(step) for operand in operands)))

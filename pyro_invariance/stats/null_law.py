@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from scipy.special import chdtrc
 from torch import Tensor
 
 from pyro_invariance.inputs.seeding import permutations
+from pyro_invariance.stats.chunks import in_steps
+from pyro_invariance.stats.projection import cross
+from pyro_invariance.stats.streams import Matrix, n_rows, rowwise, total
 
 
 @dataclass(frozen=True)
@@ -89,52 +91,55 @@ class NullLaw:
         return float(chdtrc(df, max(0.0, df + (statistic - self.mean) / deviation * math.sqrt(2 * df))))
 
 
-def cross_product_and_law(chunks: Iterable[tuple[Tensor, Tensor]]) -> tuple[float, NullLaw]:
-    """The statistic and its law under independence, in one pass over chunks of uncentred features."""
-    left_gram: Any = 0
-    right_gram: Any = 0
-    cross: Any = 0
-    for features in chunks:
-        left, right = (torch.cat([torch.ones_like(f.T[:1]), f.T.square().sum(0, True), f.T]) for f in features)
-        left_gram, right_gram, cross = (
-            left_gram + left @ left.T,
-            right_gram + right @ right.T,
-            cross + left @ right.T,
-        )
-    statistic = (cross[2:, 2:] - cross[2:, 0].outer(cross[0, 2:]) / cross[0, 0]).square().sum()
-    law = NullLaw.under_permutation(FeatureMoments.from_raw_sums(left_gram), FeatureMoments.from_raw_sums(right_gram))
-    return float(statistic), law
+def with_lengths(features: Tensor) -> Tensor:
+    """``[1, |f|^2, f]`` for each row f, transposed. Sums of their products allow centring afterwards."""
+    return torch.cat([torch.ones_like(features.T[:1]), features.T.square().sum(0, True), features.T])
 
 
-def studentised_product_and_law(left: Tensor, right: Tensor, leverage: Tensor) -> tuple[float, NullLaw]:
+def raw_sums(left: Tensor, right: Tensor) -> Tensor:
+    rows = torch.cat([with_lengths(left), with_lengths(right)])
+    return rows @ rows.T
+
+
+def cross_product_and_law(sums: Tensor, width: int) -> tuple[float, NullLaw]:
+    """The statistic and its law under independence, from :func:`raw_sums` with ``width`` features on the left."""
+    left, right = slice(width + 2), slice(width + 2, None)
+    both = sums[left, right]
+    statistic = (both[2:, 2:] - both[2:, 0].outer(both[0, 2:]) / both[0, 0]).square().sum()
+    moments = (FeatureMoments.from_raw_sums(sums[side, side]) for side in (left, right))
+    return float(statistic), NullLaw.under_permutation(*moments)
+
+
+def studentised_product_and_law(left: Matrix, right: Matrix, leverage: Matrix) -> tuple[float, NullLaw]:
     """A statistic and its law when each row's outer product has mean zero, whatever its own covariance.
 
     Both sides are residuals of a regression with the given ``leverage`` (n, 1). Moments that vary more than
     they would under independence are weighted down, or their noise would drown the others.
     """
-    n, width = len(left), left.shape[1] * right.shape[1]
-    step = max(1, 2**20 // width)
+    n, step = n_rows(left), max(1, 2**20 // (left.shape[1] * right.shape[1]))
     # The regression shrinks each row by its leverage, as in the HC2 covariance.
-    chunks = list(zip((left * (1 - leverage).clamp(min=1e-6).rsqrt()).split(step), right.split(step), strict=True))
+    stretched = rowwise(lambda rows, own: rows * (1 - own).clamp(min=1e-6).rsqrt(), left, leverage)
 
-    def products() -> Iterable[Tensor]:
-        return ((some[:, :, None] * other[:, None, :]).flatten(1) for some, other in chunks)
+    def over_products(function: Callable[[Tensor], Tensor]) -> Tensor:
+        summed = in_steps(lambda some, other: function((some[:, :, None] * other[:, None, :]).flatten(1)), step)
+        return total(summed, stretched, right)
 
-    usual = torch.linalg.eigvalsh(left.T @ left)[-1] * torch.linalg.eigvalsh(right.T @ right)[-1] / n
+    usual = torch.linalg.eigvalsh(cross(left, left))[-1] * torch.linalg.eigvalsh(cross(right, right))[-1] / n
     if usual <= 1e-12 * n:
         return 0.0, NullLaw(0.0, 0.0, 0.0)
-    variances, directions = torch.linalg.eigh(sum(rows.T @ rows for rows in products()))
+    variances, directions = torch.linalg.eigh(over_products(lambda rows: rows.T @ rows))
     weights = (1 + variances / usual).reciprocal()
     directions = directions * weights.sqrt()
     spectrum = variances * weights
-    # Moments over random signs of the rows: a row paired with itself adds to the mean only.
-    squares, cubes = float(spectrum.square().sum()), float(spectrum.pow(3).sum())
-    for rows in products():
+
+    def own_pairs(rows: Tensor) -> Tensor:
         energy = (rows @ directions).square_()
         lengths = energy.sum(1)
-        squares -= float(lengths @ lengths)
-        cubes -= float(lengths @ (3 * energy @ spectrum - 2 * lengths.square()))
-    statistic = float(((left.T @ right).flatten() @ directions).square().sum())
+        return torch.stack([lengths @ lengths, lengths @ (3 * energy @ spectrum - 2 * lengths.square())])
+
+    # Moments over random signs of the rows: a row paired with itself adds to the mean only.
+    squares, cubes = (torch.stack([spectrum.square().sum(), spectrum.pow(3).sum()]) - over_products(own_pairs)).tolist()
+    statistic = float((cross(left, right).flatten() @ directions).square().sum())
     return statistic, NullLaw(float(spectrum.sum()), 2 * squares, _skewness(squares, cubes))
 
 

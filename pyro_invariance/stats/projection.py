@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,16 +11,24 @@ from torch import Tensor
 
 from pyro_invariance.inputs.dataset import constant_columns
 from pyro_invariance.inputs.table import listed
+from pyro_invariance.stats.streams import Matrix, collect, fold, n_rows, rowwise, total
 
 # Above the rounding of float32, in which a redundant column may have been computed.
 RANK_TOLERANCE = 1e-6
 
 
-def unit_columns(columns: Tensor) -> Tensor:
+def centred(columns: Matrix) -> Any:
+    mean = total(lambda rows: rows.sum(0), columns) / n_rows(columns)
+    return rowwise(lambda rows: rows - mean, columns)
+
+
+def unit_columns(columns: Matrix) -> Any:
     """Columns centred and scaled to length one; constant ones become zero."""
-    centred = columns - columns.mean(0)
-    lengths = centred.square().sum(0).sqrt()
-    return centred.mul_(torch.where(constant_columns(columns), 0.0, 1 / lengths))
+    deviations = centred(columns)
+    lengths = total(lambda rows: rows.square().sum(0), deviations).sqrt()
+    constant = constant_columns(fold(lambda rows: torch.stack([rows.amin(0), rows.amax(0)]), columns))
+    factors = torch.where(constant, 0.0, 1 / lengths)
+    return rowwise(lambda rows: rows * factors, deviations)
 
 
 def standard_columns(columns: Tensor) -> Tensor:
@@ -27,21 +36,37 @@ def standard_columns(columns: Tensor) -> Tensor:
     return unit_columns(columns).mul_(len(columns) ** 0.5)
 
 
-def project_out(columns: Tensor, basis: Tensor | None) -> Tensor:
+def cross(left: Matrix, right: Matrix) -> Tensor:
+    return total(lambda some, other: some.T @ other, left, right)
+
+
+def project_out(columns: Matrix, basis: Matrix | None) -> Any:
     """What is left of the columns (or one vector) after regression on an orthonormal basis."""
-    return columns if basis is None else columns - basis @ (basis.T @ columns)
+    if basis is None:
+        return columns
+    slopes = cross(basis, columns)
+    if isinstance(columns, Tensor):
+        return columns - collect(lambda rows: rows @ slopes, basis, [slopes])
+    return rowwise(lambda rows, given: rows - given @ slopes, columns, basis)
 
 
-def orthonormal_basis(columns: Tensor, given: Tensor | None = None) -> Tensor:
+def triangle(columns: Matrix) -> Tensor:
+    """A few rows with the same cross-products."""
+    return fold(lambda rows: torch.linalg.qr(rows, mode="r").R, columns)
+
+
+def orthonormal_basis(columns: Matrix, given: Matrix | None = None) -> Any:
     """A basis of what the columns add to the intercept and to the orthonormal columns ``given``."""
     # Scaling comes first, or the rounding noise of a redundant column would pass for a new direction.
-    left, singular_values, _ = torch.linalg.svd(project_out(unit_columns(columns), given), full_matrices=False)
-    return left[:, singular_values > RANK_TOLERANCE]
+    rest = project_out(unit_columns(columns), given)
+    _, singular_values, directions = torch.linalg.svd(triangle(rest), full_matrices=False)
+    mixing = (directions.T / singular_values)[:, singular_values > RANK_TOLERANCE]
+    return rowwise(lambda rows: rows @ mixing, rest)
 
 
-def require_full_rank(columns: Tensor, names: Sequence[str]) -> None:
-    require_spare_rows(len(columns), columns.shape[1] + 2, "X and the controls")
-    require_independent(torch.linalg.qr(unit_columns(columns), mode="r").R.cpu().numpy(), names)
+def require_full_rank(columns: Matrix, names: Sequence[str]) -> None:
+    require_spare_rows(n_rows(columns), columns.shape[1] + 2, "X and the controls")
+    require_independent(triangle(unit_columns(columns)).cpu().numpy(), names)
 
 
 def require_independent(columns: np.ndarray, names: Sequence[str]) -> None:

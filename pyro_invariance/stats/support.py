@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.spatial import KDTree
 
 from pyro_invariance.inputs.dataset import read_rows
+from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.inputs.table import Schema, Table
 
 _MOST_CELLS = 100_000
@@ -28,12 +28,9 @@ class Support:
     rows: np.ndarray
 
     @classmethod
-    def of(cls, table: Table) -> Support:
-        values = table.values
-        count = max(_LEAST_ROWS, _MOST_CELLS // values.shape[1])
-        rows = values.cpu().numpy().copy() if len(values) <= count else values[_spread_out(table, count)].cpu().numpy()
-        low, high = (bound.cpu().numpy() for bound in (values.amin(0), values.amax(0)))
-        return cls(table.argument, table.schema, low, high, rows)
+    def of(cls, table: Table, shards: Shards) -> Support:
+        rows = shards.sample(table.cells, max(_LEAST_ROWS, _MOST_CELLS // table.cells.shape[1]))
+        return cls(table.argument, table.schema, *(part.cpu().numpy() for part in (*shards.bounds(table.cells), rows)))
 
     def excludes(self, data: Any) -> np.ndarray:
         """Rows with a value beyond its range or a new category, or far lonelier than training rows ever are."""
@@ -59,8 +56,3 @@ class Support:
             return given.conform(replace(self.schema, levels=levels)).values.detach().cpu().numpy()
         tables, _ = read_rows({self.argument: data}, like={self.argument: self.schema}, min_rows=1)
         return tables[self.argument].values.detach().cpu().numpy()
-
-
-def _spread_out(table: Table, count: int) -> torch.Tensor:
-    # Random, since rows may come in cycles.
-    return torch.from_numpy(np.random.default_rng(0).choice(len(table), count, replace=False)).to(table.values.device)

@@ -8,97 +8,167 @@ about the fine ones, which it barely sees. The scales of K are read from how a f
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from pyro_invariance.penalties.kernels import KernelRows
-from pyro_invariance.penalties.landmarks import centred_features
+from pyro_invariance.inputs.dataset import constant_columns
+from pyro_invariance.penalties.kernels import KernelRows, Placement
+from pyro_invariance.penalties.landmarks import Landmarks
 from pyro_invariance.stats.evidence import prior_variances
-from pyro_invariance.stats.projection import orthonormal_basis, project_out, standard_columns
+from pyro_invariance.stats.projection import centred, cross, orthonormal_basis, project_out, standard_columns
+from pyro_invariance.stats.streams import Matrix, Streams, n_rows, rowwise, shards_of, side_by_side
 from pyro_invariance.training.problem import Problem
 
-MOST_ROWS_WORTH = 5000
-"""The loss never counts for more rows than this, so that the penalty outweighs a wrong prior as the data grows."""
+T = TypeVar("T")
 
+_FULL_ROWS = 5000
 _MOST_COLUMNS = 64
 _MOST_MOVED = 8
 _LEAST_NOISE = 0.02
 _UNSEEN_VARIANCE = 0.05
+_CURVE_WIDTH = 1.35
+
+
+def least_strength(n: int) -> float:
+    """How many times the penalty outweighs this loss. It grows, so that a wrong prior cannot keep a bias alive."""
+    return max(1.0, n / _FULL_ROWS) ** 0.5
 
 
 @dataclass(frozen=True)
 class Confounding:
-    root: Tensor
+    root: Matrix
     """L, with ``(K / noise + I)^-1 = I - L L'``."""
     noise: float
+    on_pilot: Confounding | None = None
 
     @classmethod
-    def of(cls, problem: Problem, residual: Tensor, cautious: bool = False) -> Confounding | None:
+    def of(cls, problem: Problem, first_fit: Tensor, cautious: bool = False) -> Confounding | None:
         """None where the instruments move no predictor, or more than a kernel can cover.
 
         What the instruments do not move is left to least squares. Intervals are ``cautious``: they allow for
         confounding there too, and for some that does not show.
         """
-        schema = problem.predictors.schema
+        held = problem.pilot or problem
+        schema = held.rows.predictors.sample.schema
         if schema.row_shape or len(schema.design_names) > _MOST_COLUMNS:
             return None
-        columns = standard_columns(problem.predictors.design())
-        moved = problem.bound.moves(columns)
+        columns = held.rows.predictors.sample.design()
+        try:
+            moved = held.bound.moves(columns)
+        except ValueError:
+            return None  # a rare instrument does not vary in the sample
         if not 0 < moved.sum() <= _MOST_MOVED:
             return None
-        others = [columns[:, ~moved], *([] if problem.controls is None else [problem.controls.design()])]
-        left_alone = orthonormal_basis(torch.cat(others, 1))
-        groups = [project_out(group, left_alone) for group in _feature_groups(problem, columns[:, moved], left_alone)]
-        spread = residual.std()
+        features = _Features(held.rows, moved)
+        left_alone = _left_alone(held.rows, moved)
+        groups = [project_out(group, left_alone) for group in features.groups(*_arguments(held.rows))]
+        residual = held.residual_at(first_fit)
         given = [1.0, 1.0, *[None] * (len(groups) - 2)]
-        variances, noise = prior_variances(groups, (residual - residual.mean()) / spread, given, _LEAST_NOISE)
+        variances, noise = prior_variances(groups, standard_columns(residual), given, _LEAST_NOISE)
         # The first group was there to take up what the first fit has absorbed.
-        parts = [group * variance**0.5 for group, variance in zip(groups[1:], variances[1:], strict=True)]
+        scales = torch.cat(
+            [torch.full_like(g[0], (v / noise) ** 0.5) for g, v in zip(groups[1:], variances[1:], strict=True)]
+        )
+        factor = torch.cat(groups[1:], 1) * scales
         if cautious:
-            unseen = _UNSEEN_VARIANCE + variances[4:].sum() / 2
-            parts += [columns[:, ~moved], unseen**0.5 * _additive_features(columns / 1.35)]
-        factor = torch.cat(parts, 1) / noise**0.5
-        sizes, directions = torch.linalg.eigh(factor.T @ factor)
-        kept = sizes > 0.01
-        return cls(factor @ (directions[:, kept] * (1 + sizes[kept]).rsqrt()), noise * float(spread) ** 2)
+            standard, unseen = standard_columns(columns), _UNSEEN_VARIANCE + variances[4:].sum() / 2
+            more = [standard[:, ~moved], unseen**0.5 * _Features(held.rows, moved).additive(standard / _CURVE_WIDTH)]
+            factor = torch.cat([factor, torch.cat(more, 1) / noise**0.5], 1)
+        noise *= float(residual.var())
+        mixing = _root_mixing(factor)
+        if problem.pilot is None:
+            return cls(factor @ mixing, noise)
+        axes = scales[:, None] * mixing / mixing.norm(dim=0)
+        whole = rowwise(lambda *rows: torch.cat(features.groups(*rows)[1:], 1) @ axes, *_arguments(problem.rows))
+        whole = project_out(centred(whole), _left_alone(problem.rows, moved))
+        whole_mixing = _root_mixing(whole)
+        return cls(rowwise(lambda rows: rows @ whole_mixing, whole, keep=True), noise, cls(factor @ mixing, noise))
 
     def loss(self, residual: Tensor) -> Tensor:
         """The quadratic form per row; for a matrix of residuals, between each pair of its columns."""
-        forgiven = self.root.T @ residual
-        return (residual.t() @ residual - forgiven.t() @ forgiven) / (len(residual) * self.noise)
+        forgiven, squares = cross(self.root, residual), shards_of(self.root).sum(residual.t() @ residual)
+        return (squares - forgiven.t() @ forgiven) / (n_rows(self.root) * self.noise)
 
 
-def _feature_groups(problem: Problem, x: Tensor, left_alone: Tensor) -> list[Tensor]:
-    """Curves in X; lines in X and A; and the parts of c, from the simplest to any smooth function."""
-    instruments = KernelRows.of(problem.instruments, widen=1.0, short_tails=True)
-    lines = standard_columns(
-        problem.instruments.values[:, [level is None for level in problem.instruments.schema.levels]]
-    )
-    curves = _features(instruments, 32)
-    of_controls = x[:, :0] if problem.controls is None else _features(KernelRows.of(problem.controls, widen=1.5), 32)
-    explaining = torch.cat([lines, curves, of_controls, left_alone * len(x) ** 0.5], 1)
-    gram = explaining.T @ explaining
+def _root_mixing(factor: Matrix) -> Tensor:
+    sizes, directions = torch.linalg.eigh(cross(factor, factor))
+    kept = sizes > 0.01
+    return directions[:, kept] * (1 + sizes[kept]).rsqrt()
+
+
+def _arguments(rows: Streams) -> list[Any]:
+    return [rows.predictors.design(), rows.instruments.values, *([rows.controls.values] if rows.controls else [])]
+
+
+def _left_alone(rows: Streams, moved: Tensor) -> Matrix | None:
+    if moved.all() and rows.controls is None:
+        return None
+    unmoved = (~moved).nonzero()[:, 0]
+    columns = rowwise(lambda design: design[:, unmoved], rows.predictors.design())
+    return orthonormal_basis(side_by_side(columns, *([rows.controls.design()] if rows.controls else [])))
+
+
+class _Features:
+    """The features of c. Whatever the first call of :meth:`groups` fits to its rows, later calls reuse."""
+
+    def __init__(self, rows: Streams, moved: Tensor) -> None:
+        self.moved, self.unmoved = moved.nonzero()[:, 0], (~moved).nonzero()[:, 0]
+        self.instruments = Placement.of(rows.instruments.sample, short_tails=True)
+        self.controls = rows.controls and (rows.controls.sample.schema, Placement.of(rows.controls.sample, widen=1.5))
+        self._fitted: list[Any] = []
+        self._used = 0
+
+    def groups(self, design: Tensor, a: Tensor, w: Tensor | None = None) -> list[Tensor]:
+        """Curves in X; lines in X and A; curves in A and the controls; then ever more general joint terms."""
+        self._used = 0
+        x, instruments = self._standard(design[:, self.moved]), self.instruments(a)
+        lines, curves = self._standard(a[:, self.instruments.continuous]), self._kernel(instruments, 32)
+        of_controls, others = x[:, :0], design[:, self.unmoved]
+        if self.controls and w is not None:
+            schema, place = self.controls
+            of_controls, others = self._kernel(place(w), 32), torch.cat([others, schema.design(w, "controls")], 1)
+        explaining = torch.cat([lines, curves, of_controls, self._standard(others)], 1)
+        unexplained = self._standard(x - explaining @ self._once(lambda: _ridge(explaining, x)))
+        varying_slopes = (unexplained[:, :, None] * curves[:, None, : 32 // x.shape[1]]).flatten(1)
+        width = (x.shape[1] + max(1, lines.shape[1])) ** 0.5
+        joint = KernelRows(torch.cat([x / width, instruments.coordinates / 1.4], 1), instruments.codes)
+        return [
+            self.additive(x / _CURVE_WIDTH),
+            torch.cat([x, lines], 1),
+            curves,
+            of_controls,
+            self.additive(unexplained),
+            self._centred(varying_slopes),
+            self._kernel(joint, 48),
+        ]
+
+    def additive(self, columns: Tensor) -> Tensor:
+        return torch.cat([self._kernel(KernelRows(column, column[:, :0]), 16) for column in columns.split(1, 1)], 1)
+
+    def _kernel(self, rows: KernelRows, max_rank: int) -> Tensor:
+        return self._centred(self._once(lambda: Landmarks.of(rows, tolerance=1e-3, max_rank=max_rank)).features(rows))
+
+    def _centred(self, columns: Tensor) -> Tensor:
+        return columns - self._once(lambda: columns.mean(0))
+
+    def _standard(self, columns: Tensor) -> Tensor:
+        deviations = self._centred(columns)
+        return deviations * self._once(
+            lambda: deviations.square().mean(0).rsqrt().masked_fill(constant_columns(columns), 0)
+        )
+
+    def _once(self, fit: Callable[[], T]) -> T:
+        if self._used == len(self._fitted):
+            self._fitted.append(fit())
+        self._used += 1
+        return self._fitted[self._used - 1]
+
+
+def _ridge(features: Tensor, targets: Tensor) -> Tensor:
+    gram = features.T @ features
     gram.diagonal().add_(1.0)
-    unexplained = standard_columns(x - explaining @ torch.linalg.solve(gram, explaining.T @ x))
-    varying_slopes = (unexplained[:, :, None] * curves[:, None, : 32 // x.shape[1]]).flatten(1)
-    width = (x.shape[1] + max(1, instruments.coordinates.shape[1])) ** 0.5
-    joint = KernelRows(torch.cat([x / width, instruments.coordinates / 1.4], 1), instruments.codes)
-    return [
-        _additive_features(x / 1.35),
-        torch.cat([x, lines], 1),
-        curves,
-        of_controls,
-        _additive_features(unexplained),
-        varying_slopes - varying_slopes.mean(0),
-        _features(joint, 48),
-    ]
-
-
-def _features(rows: KernelRows, max_rank: int) -> Tensor:
-    return centred_features(rows, tolerance=1e-3, max_rank=max_rank)
-
-
-def _additive_features(columns: Tensor) -> Tensor:
-    return torch.cat([_features(KernelRows(column, column[:, :0]), 16) for column in columns.split(1, 1)], 1)
+    return torch.linalg.solve(gram, features.T @ targets)

@@ -13,6 +13,7 @@ from pyro_invariance.inputs.dataset import answer_like, given_tensors, read_desi
 from pyro_invariance.inputs.table import Schema
 from pyro_invariance.report.figures import plot_trade_off
 from pyro_invariance.report.summary import Rows, Summary, describe_rows, summarise
+from pyro_invariance.stats.chunks import chunk_rows
 from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, Status
 
 if TYPE_CHECKING:
@@ -85,7 +86,8 @@ class Fit:
         """Predictions of shape (n,): a tensor for tensors, else a NumPy array. Named columns go by name."""
         tracked = any(tensor.requires_grad for tensor in given_tensors(X, controls))
         with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
-            prediction = self.model(read_design(X, controls, self.schemas))
+            design = read_design(X, controls, self.schemas)
+            prediction = torch.cat([self.model(rows) for rows in design.split(chunk_rows(16, design.device))])
         if not prediction.isfinite().all():
             row = int((~prediction.isfinite()).nonzero()[0])
             raise ValueError(f"The model returns NaN or infinity for row {row} of X; it is not defined there.")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.penalties.kernels import KernelRows
 from pyro_invariance.training.path import Candidate, Path
 from pyro_invariance.training.problem import Objective, Problem
@@ -62,6 +63,11 @@ class Holdout:
         """Held-out rows are few and say little about the tails, so an unusual decay must earn its place."""
         return len(self.held_out) * math.log(trial.loss) + 2 * math.log(trial.decay / _USUAL_DECAY, 4) ** 2
 
+    def agree(self, shards: Shards) -> None:
+        """Take the first process's results, since training amplifies differences in rounding."""
+        self.parameters = shards.first(self.parameters)
+        self.decay, self.loss, self.overfits = shards.first((self.decay, self.loss, self.overfits))
+
     def relax(self) -> bool:
         """Lower a decay that was chosen for the ordinary fit, once."""
         if relaxed := self.can_relax:
@@ -80,13 +86,13 @@ class Holdout:
             raise ValueError("The model returns NaN or infinity for some rows. It must be defined on all of X.")
         return _Trial(decay, parameters, training_loss, max(loss, 1e-10 * ceiling))
 
-    def check(self, top: float, factor: float, alpha: float) -> tuple[float | None, bool]:
+    def check(self, say: float, factor: float, alpha: float) -> tuple[float | None, bool]:
         """The held-out p-value of a fit that is as invariant as the search can make it, and whether it passes.
 
         The returned model lies at the edge of acceptance by design, so it is not itself the one to check.
         """
         # At the edge of the instruments' range, a few rows would expose extrapolation, not memorising.
-        distances = KernelRows.of(self.held_out.instruments).coordinates.square().sum(1)
+        distances = KernelRows.of(self.held_out.rows.instruments.sample).coordinates.square().sum(1)
         judge = self.held_out.take(distances <= distances.sort().values[int(_CORE * len(distances))])
         try:
             bound, _ = judge.bound, self.training.bound
@@ -99,7 +105,7 @@ class Holdout:
 
         path = Path(self.training, self.solver, self.report, self.decay, self.loss)
         ordinary = path.start(self.parameters)
-        path.climb(ordinary, top * len(self.training) / (len(self.training) + len(self.held_out)), factor)
+        path.climb(ordinary, max(1.0, len(self.training) / say), factor)
         # New rows also show the error of estimation, so some dependence remains in an honest fit. It fails
         # only if that is clear, and either a quarter of the ordinary fit's (in log p) or overwhelming.
         level = max(_STRICTEST_LEVEL, min(alpha / 10, p_value(ordinary) ** 0.25))

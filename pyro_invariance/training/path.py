@@ -14,6 +14,7 @@ from pyro_invariance.training.solvers import Report, Solver
 
 # Pairs of a growth in the loss and the p-value above which the change that caused it counts as unrelated.
 _INFLATION_LIMITS = ((1.25, 0.2), (1.5, 0.005))
+_HOPELESS = 1e-100
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,15 +48,20 @@ class Path:
         weight, ridge = strength * self.weight_per_strength, self.decay / len(self.problem)
         if (loss := self.surrogate) is None:
             return Objective(self.problem, self.reference, weight, ridge * stiffness, stiffness)
-        return Objective(self.problem, self.reference, weight, ridge * strength, strength, lambda r: loss(r, strength))
+        return Objective(self.problem, self.reference, weight, ridge, strength, lambda r: loss(r, strength))
 
     def user_weight(self, strength: float) -> float:
         """The w of ``loss / loss of a constant + w * penalty``."""
         return strength * self.weight_per_strength * self.reference / self.problem.loss_of_constant
 
-    def start(self, parameters: Tensor) -> Candidate:
-        """Begin the path anew with the ordinary fit, which also sets the scale of the weights."""
-        ordinary = self.fit(0.0, parameters)
+    def start(self, parameters: Tensor, may_be_rough: bool = False) -> Candidate:
+        """Begin the path anew with the ordinary fit, which also sets the scale of the weights.
+
+        One that ``may_be_rough`` is not refined if it is hopelessly far from passing.
+        """
+        ordinary = self.add(0.0, parameters, converged=True) if may_be_rough else None
+        if ordinary is None or ordinary.p_value > _HOPELESS:
+            ordinary = self.fit(0.0, parameters)
         self.candidates = [ordinary]
         with torch.no_grad():
             self.weight_per_strength = 1 / (len(self.problem) * self.problem.bound.unit(self.residual(ordinary)))
@@ -70,7 +76,7 @@ class Path:
         with torch.no_grad():
             loss, penalty = float(problem.mean_loss(residual)), float(problem.bound.value(residual, None))
             # The residual of an exact fit is rounding error, which says nothing about invariance.
-            exact = residual.std() < 1e-5 * problem.spread
+            exact = problem.shards.std(residual) < 1e-5 * problem.spread
             p_value = 1.0 if exact else float(problem.bound.test_vector(residual).p_value)
         self.candidates.append(Candidate(strength, parameters, loss, penalty, p_value, converged))
         return self.candidates[-1]

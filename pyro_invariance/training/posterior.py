@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.penalties.features import BoundFeatures
-from pyro_invariance.training.confounding import MOST_ROWS_WORTH, Confounding
+from pyro_invariance.training.confounding import Confounding, least_strength
 from pyro_invariance.training.problem import Problem
 
 _MOST_DIRECTIONS = 256
@@ -28,18 +28,22 @@ class Posterior:
     def around(cls, problem: Problem, point: Tensor, decay: float) -> Posterior:
         """Its prior is the weight decay, and that the ordinary fit is off by about the size of the noise."""
         assert isinstance(problem.bound, BoundFeatures)
+        assert isinstance(problem.inputs, Tensor)
         n, residual, directions = len(problem), problem.residual_at(point), _directions(problem)
         slopes = tangents(problem, point, directions, problem.inputs)
         slopes = slopes - slopes.mean(0) if problem.free_intercept else slopes
         variance = float(residual.var())
         prior = slopes.T @ slopes / (n * variance)
-        if problem.controls is not None:
+        if problem.rows.controls is not None:
             explained = slopes - problem.bound.adjusted(slopes)
             prior += explained.T @ explained / variance  # the residual has no trend in the controls
-        if problem.is_flexible and (confounding := Confounding.of(problem, residual, cautious=True)):
-            prior = min(n, MOST_ROWS_WORTH) * confounding.loss(slopes)
+        if problem.is_flexible and (confounding := Confounding.of(problem, point, cautious=True)):
+            prior = n / least_strength(n) * confounding.loss(slopes)
         sizes = problem.step_sizes.square() * problem.prior_precisions
-        prior.diagonal().add_(1e-9 * prior.diagonal().max() + decay * (1 if problem.is_network else sizes))
+        prior.diagonal().add_(
+            1e-9 * prior.diagonal().max()
+            + decay / (least_strength(n) if problem.is_flexible else 1) * (1 if problem.is_network else sizes)
+        )
         whitening = torch.linalg.inv(torch.linalg.cholesky(prior)).T
         _, jacobian, noise = problem.bound.linearise(residual, slopes @ whitening)
         # Chance alone gives the Jacobian some size, which is no information; and chance adds to the error as well.

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from pyro_invariance.inputs.dataset import Dataset
-from pyro_invariance.inputs.table import Table
+from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
+from pyro_invariance.stats.streams import Matrix, Streams, collect, n_rows, rowwise
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -49,11 +50,8 @@ class Problem:
 
     function: nn.Module
     parameters: Parameters
-    inputs: Tensor
-    response: Tensor
-    predictors: Table
-    instruments: Table
-    controls: Table | None
+    inputs: Matrix
+    rows: Streams
     penalty: Penalty
     loss: Loss | None = None
     """None is the squared error."""
@@ -63,50 +61,55 @@ class Problem:
 
     A parameter under a loss of the user's. Under the squared error it is zero.
     """
+    pilot: Problem | None = None
+    """Where the rows are too many to hold: the same problem on a sample, which settles all that is only tuning."""
 
     @classmethod
     def of(
-        cls, function: nn.Module, parameters: Parameters, inputs: Tensor, data: Dataset, penalty: Penalty, **rest: Any
+        cls,
+        function: nn.Module,
+        parameters: Parameters,
+        prepare: Callable[[Tensor], Tensor],
+        data: Dataset,
+        sample: Dataset,
+        penalty: Penalty,
+        **rest: Any,
     ) -> Problem:
-        return cls(
-            function,
-            parameters,
-            inputs,
-            data.response,
-            data.predictors,
-            data.instruments,
-            data.controls,
-            penalty,
-            **rest,
-        )
+        """``prepare`` turns rows of the design into the function's inputs."""
+        rows = Streams.of(data, sample)
+        pilot = None if sample.n == data.n else cls.of(function, parameters, prepare, sample, sample, penalty, **rest)
+        inputs = rowwise(prepare, rows.design())
+        return cls(function, parameters, inputs, rows, penalty, pilot=pilot, **rest)
 
     def __len__(self) -> int:
-        return len(self.response)
+        return n_rows(self.inputs)
+
+    @property
+    def response(self) -> Tensor:
+        return self.rows.response
+
+    @cached_property
+    def shards(self) -> Shards:
+        return self.rows.shards
 
     @cached_property
     def bound(self) -> BoundPenalty:
-        return self.penalty.bind(self.instruments, self.controls)
+        return self.penalty.bind(self.rows.instruments, self.rows.controls)
 
     @cached_property
     def spread(self) -> float:
-        return float(self.response.std())
+        return self.shards.std(self.response)
 
     def take(self, rows: Tensor) -> Problem:
-        return replace(
-            self,
-            inputs=self.inputs[rows],
-            response=self.response[rows],
-            predictors=self.predictors.take(rows),
-            instruments=self.instruments.take(rows),
-            controls=None if self.controls is None else self.controls.take(rows),
-        )
+        return replace(self, inputs=self.inputs[rows], rows=self.rows.take(rows))
 
     def residual_and_intercept(self, rows: Tensor | None = None) -> tuple[Tensor, Tensor | float]:
         inputs, response = (self.inputs, self.response) if rows is None else (self.inputs[rows], self.response[rows])
-        residual = response - self.function(inputs)
+        residual = response - collect(self.function, inputs, self.parameters.tensors)
         if not self.free_intercept:
             return residual, 0.0
-        intercept = residual.mean() if self.offset is None else residual.mean() + self.spread * self.offset
+        mean = self.shards.mean(residual)
+        intercept = mean if self.offset is None else mean + self.spread * self.offset
         return residual - intercept, intercept
 
     def residual(self, rows: Tensor | None = None) -> Tensor:
@@ -120,15 +123,15 @@ class Problem:
 
     def mean_loss(self, residual: Tensor, rows: Tensor | None = None) -> Tensor:
         if self.loss is None:
-            return residual @ residual / len(residual)
+            return self.shards.sum(residual @ residual) / self.shards.n_rows(residual)
         response = self.response if rows is None else self.response[rows]
-        return self.loss(response - residual, response).mean()
+        return self.shards.mean(self.loss(response - residual, response).mean().expand(len(residual)))
 
     @cached_property
     def loss_of_constant(self) -> float:
         """The unit in which users' weights measure the loss: the response's variance, by default."""
         with torch.no_grad():
-            loss = float(self.mean_loss(self.response - self.response.mean()))
+            loss = float(self.mean_loss(self.response - self.shards.mean(self.response)))
         if not 0 < loss < float("inf"):
             raise ValueError(f"loss must be positive and finite, but is {loss} for a constant prediction.")
         return loss
@@ -144,15 +147,15 @@ class Problem:
         with torch.no_grad():
             for point in (start + step, start - step, start):
                 self.parameters.write(point)
-                outputs.append(self.function(self.inputs[:256]))
+                outputs.append(self.function((self.pilot or self).inputs[:256]))
         bend = (outputs[0] + outputs[1] - 2 * outputs[2]).norm()
         return not bend <= 1e-4 * sum(output.norm() for output in outputs)
 
     @cached_property
     def is_flexible(self) -> bool:
         """Whether the function has much more freedom than a linear one."""
-        tables = [table for table in (self.predictors, self.controls) if table is not None]
-        return self.is_network or len(self.parameters) > sum(len(t.schema.design_names) for t in tables) + 6
+        width = sum(len(stream.sample.schema.design_names) for stream in self.rows.regressors)
+        return self.is_network or len(self.parameters) > width + 6
 
     @cached_property
     def prior_precisions(self) -> Tensor:
@@ -167,6 +170,8 @@ class Problem:
         """For each parameter, a change that moves the prediction by about one standard deviation."""
         if self.is_network:
             return self.prior_precisions.rsqrt()
+        if self.pilot:
+            return self.shards.first(self.pilot.step_sizes)
         residual = self.residual() / self.spread
         # A random combination of the rows has the Jacobian's column norms as its expected size.
         noise = torch.randn(8, len(self), dtype=residual.dtype, device="cpu").to(residual.device)
@@ -208,5 +213,7 @@ class Objective:
         self.problem.parameters.write(point)
         value = self.without_ridge()
         pull = point * self.problem.prior_precisions
-        gradient = self.problem.parameters.gradient(value).add_(pull, alpha=2 * self.ridge)
+        gradient = self.problem.shards.gradient(self.problem.parameters.gradient(value)).add_(
+            pull, alpha=2 * self.ridge
+        )
         return float(value.detach() + self.ridge * (point @ pull)), gradient

@@ -30,10 +30,10 @@ def standardised_layers(problem: Problem, modules: Sequence[nn.Module]) -> Itera
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(lambda m, given, out: calls.append((m, given[0], out))))
-        prediction = problem.function(problem.inputs)
+        prediction = problem.function((problem.pilot or problem).inputs)
     # A layer that is called twice has no one scale.
     calls = [call for call in calls if sum(call[0] is other[0] for other in calls) == 1]
-    before, mean, spread = problem.parameters.read(), float(problem.response.mean()), problem.spread
+    before, mean, spread = problem.parameters.read(), float(problem.shards.mean(problem.response)), problem.spread
     inputs, outputs = {}, {}
     for layer, given, output in calls:
         if not given.requires_grad:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_invariance.stats.outcomes import Status
 from pyro_invariance.stats.weight_search import edge_of_acceptance
-from pyro_invariance.training.confounding import MOST_ROWS_WORTH, Confounding
+from pyro_invariance.training.confounding import Confounding, least_strength
 from pyro_invariance.training.holdout import Holdout
 from pyro_invariance.training.path import Candidate, Path
 from pyro_invariance.training.posterior import Posterior
@@ -20,6 +20,7 @@ from pyro_invariance.training.solvers import FullBatch, Solver
 
 _RESTARTS = 4
 _DROWNING = 1.1
+_NETWORK_SAY = 10.0
 _FALLBACK_SAY = 30.0  # chi-square units that a doubled loss must buy
 
 
@@ -77,7 +78,7 @@ class Search:
 
         Its pull towards least squares is of order 1 / n, far below the sampling error.
         """
-        say = 10.0 if self.problem.is_network else 1.0 if self.goal == "causal" else 0.1
+        say = _NETWORK_SAY if self.problem.is_network else 1.0 if self.goal == "causal" else 0.1
         return max(1.0, len(self.problem) / say)
 
     @property
@@ -118,18 +119,24 @@ class Search:
             return None
         if not isinstance(self.solver, FullBatch) or ordinary.p_value == 1.0:
             return None
-        if (confounding := Confounding.of(problem, path.residual(ordinary))) is None:
+        if (confounding := Confounding.of(problem, ordinary.parameters)) is None:
             return None
         # For prediction the plain loss, with half its usual say, decides what the instruments leave open.
         say = 0.5 / (self._least * path.reference) if self.goal == "prediction" else 0.0
         path.surrogate = lambda r, strength: confounding.loss(r) + say * strength * problem.mean_loss(r)
-        fit = path.fit(max(1.0, n / MOST_ROWS_WORTH), ordinary.parameters)
+        fit = path.fit(least_strength(n), self._rehearsed(confounding, ordinary.parameters))
         if fit.p_value < self.alpha:
-            if self.holdout and self.holdout.relax():
-                path.decay = self.holdout.decay
             fit = path.fit(4 * fit.strength, fit.parameters)
         path.surrogate = None
         return None if path.is_inflated(fit) else fit
+
+    def _rehearsed(self, confounding: Confounding, start: Tensor) -> Tensor:
+        """With many rows, a start from which few passes over all of them are needed."""
+        if (pilot := self.problem.pilot) is None or confounding.on_pilot is None:
+            return start
+        strength = least_strength(len(pilot))
+        objective = Objective(pilot, 1.0, strength, self.path.decay / len(pilot), strength, confounding.on_pilot.loss)
+        return self.problem.shards.first(self.solver.minimise(objective, start, self._report)[0])
 
     def _search_plain_path(self, ordinary: Candidate) -> Outcome:
         path = self.path
@@ -156,7 +163,7 @@ class Search:
         """The mean of the quasi-posterior in place of its mode, where a few parameters are weakly identified."""
         problem, mode = self.problem, outcome.chosen
         smooth = problem.bound.is_omnibus and problem.loss is None and mode.p_value < 1
-        if not smooth or problem.is_flexible or outcome.status == "rejected":
+        if not smooth or problem.is_flexible or problem.pilot or outcome.status == "rejected":
             return outcome
         mean = Posterior.around(problem, mode.parameters, self.path.decay).mean
         if mean is mode.parameters:
@@ -168,7 +175,8 @@ class Search:
         path, problem, start = self.path, self.problem, self.latest
         problem.bound  # noqa: B018  (bad instruments are refused before any training)
         if problem.is_network:
-            self.holdout = Holdout(problem, self.solver, self._report, self.decay)
+            self.holdout = Holdout(problem.pilot or problem, self.solver, self._report, self.decay)
+            self.holdout.agree(problem.shards)
             if self.goal == "causal":
                 self.holdout.relax()  # shrinking helps a prediction, but biases an effect
             start, path.decay, path.reference = self.holdout.parameters, self.holdout.decay, self.holdout.loss
@@ -178,7 +186,7 @@ class Search:
             with torch.no_grad():
                 loss = float(problem.mean_loss(problem.residual_at(start)))
             path.reference = max(loss, 1e-10 * problem.loss_of_constant)
-        return path.start(start)
+        return path.start(start, may_be_rough=problem.pilot is not None and self.weight != 0)
 
     def _accepted(self) -> list[Candidate]:
         return [candidate for candidate in self.path.candidates if candidate.p_value >= self.alpha]
@@ -187,11 +195,11 @@ class Search:
         """Independence is not a convex condition: the path from the ordinary fit can miss its solution."""
         if self.problem.is_network or self.problem.bound.n_moments is not None:
             return
-        reach = self.problem.step_sizes * self.path.residual(ordinary).std() / self.problem.spread
+        reach = self.problem.step_sizes * self.problem.shards.std(self.path.residual(ordinary)) / self.problem.spread
         for _ in range(_RESTARTS // 2):
             step = reach * torch.randn(len(reach), dtype=reach.dtype, device="cpu").to(reach.device).sign()
             for start in (ordinary.parameters + step, ordinary.parameters - step):
-                defined = self.problem.residual_at(start).isfinite().all()
+                defined = self.problem.shards.sum(self.problem.residual_at(start).sum()).isfinite()
                 if defined and self.path.fit(len(self.problem) / 3, start).p_value >= self.alpha:
                     return
 
@@ -251,7 +259,7 @@ class Search:
         return next((fit for fit in rejected if not path.is_inflated(fit)), path.candidates[0])
 
     def _check_on_holdout(self, holdout: Holdout, outcome: Outcome) -> Outcome:
-        self.holdout_p_value, passed = holdout.check(self._top, 8, self.alpha)
+        self.holdout_p_value, passed = self.problem.shards.first(holdout.check(_NETWORK_SAY, 8, self.alpha))
         if passed:
             return outcome
         reason = f"The network passes on the rows it trains on, but not on others (p = {self.holdout_p_value:.2g})."

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from pyro_invariance.inputs.settings import as_default
 from pyro_invariance.training.lbfgs import Iterate, descend
-from pyro_invariance.training.problem import Objective
+from pyro_invariance.training.problem import Objective, Problem
 
 Report = Callable[[Tensor], None]
 """Called after each epoch with the best parameters so far."""
@@ -84,8 +84,9 @@ class Stepwise:
         patience = max(3, 40 // len(self._batches(objective)))
         milestone, stalled, halvings, improved = least, 0, 0, False
         for _ in range(self.epochs or _MAX_EPOCHS):
-            with _dropout_on(objective.problem.function), as_default(start.device):
-                for rows in self._batches(objective):
+            batches = self._batches(objective)
+            with _dropout_on(objective.problem, len(batches) > 1), as_default(start.device):
+                for rows in batches:
                     optimizer.step(partial(_backward, objective, rows))  # type: ignore[arg-type]
             value = _checked_value(objective)
             if value < least:
@@ -122,9 +123,9 @@ class Stepwise:
 def _backward(objective: Objective, rows: Tensor | None) -> Tensor:
     # Dividing by the stiffness lets one learning rate serve every weight.
     value = objective.value(rows) / objective.stiffness
-    tensors = objective.problem.parameters.tensors
+    tensors, shards = objective.problem.parameters.tensors, objective.problem.shards
     for tensor, gradient in zip(tensors, torch.autograd.grad(value, tensors, materialize_grads=True), strict=True):
-        tensor.grad = gradient.contiguous()
+        tensor.grad = shards.gradient(gradient.contiguous())
     return value.detach()
 
 
@@ -134,14 +135,17 @@ def _checked_value(objective: Objective) -> float:
 
 
 @contextmanager
-def _dropout_on(function: nn.Module) -> Iterator[None]:
-    """Batch norm stays frozen, so that the function tested is the function trained."""
-    for module in function.modules():
-        module.training = not isinstance(module, nn.modules.batchnorm._BatchNorm)
+def _dropout_on(problem: Problem, minibatches: bool) -> Iterator[None]:
+    """Batch norm stays frozen, so that the function tested is the function trained.
+
+    A pass over chunks runs the function again for its gradient, which must see the same function.
+    """
+    for module in problem.function.modules():
+        module.training = (minibatches or not problem.pilot) and not isinstance(module, nn.modules.batchnorm._BatchNorm)
     try:
         yield
     finally:
-        function.eval()
+        problem.function.eval()
 
 
 Solver = FullBatch | Stepwise

@@ -24,12 +24,14 @@ from pyro_invariance.inputs.settings import (
     require_known,
     require_number,
 )
+from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.inputs.table import listed
 from pyro_invariance.penalties.base import Penalty
 from pyro_invariance.penalties.independence import HSICPenalty
 from pyro_invariance.scm.model import SCM, require_scm
 from pyro_invariance.scm.structural import StructuralFunction
 from pyro_invariance.stats.outcomes import NotConvergedWarning, NotIdentifiedWarning, NotInvariantWarning
+from pyro_invariance.stats.streams import working_sample
 from pyro_invariance.training.fit import Fit, PathPoint
 from pyro_invariance.training.problem import Loss, Parameters, Problem
 from pyro_invariance.training.raw_units import standardised_layers
@@ -82,6 +84,8 @@ class Trainer:
         What to do with rows that have missing or infinite values.
     progress : bool
         Show a progress line once a fit has taken a few seconds.
+    process_group : torch.distributed.ProcessGroup, optional
+        Each process passes its own rows, and all get the fit to their union, from the first one's network and seed.
 
     Examples
     --------
@@ -109,6 +113,7 @@ class Trainer:
     standardize: bool = True
     missing: str = "raise"
     progress: bool = True
+    process_group: Any = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.penalty, Penalty | None):
@@ -132,27 +137,45 @@ class Trainer:
                 "optimizer must be a class or a function of the parameters, such as torch.optim.SGD, "
                 "since each weight gets a fresh one."
             )
+        if self.process_group is not None and (self.batch_size or not (self.penalty is None or self.penalty.has_sums)):
+            raise ValueError(
+                "process_group needs sums over all rows: leave out batch_size, and give a penalty of your own the "
+                "methods sums and from_sums."
+            )
 
     def fit(self, network: nn.Module, X: Any, y: Any, instruments: Any, controls: Any = None) -> Fit:
         """Train a copy of ``network``, which maps X's columns and then the controls to one number per row."""
-        data = Dataset.read(X, y, instruments, controls, missing=self.missing, device=self.device)
-        return self.fit_dataset(network, data)
+        data = Dataset.read(
+            X, y, instruments, controls, missing=self.missing, device=self.device, group=self.process_group
+        )
+        return self.fit_dataset(network, data, working_sample(data))
 
-    def fit_dataset(self, network: nn.Module, data: Dataset, features: Tensor | None = None) -> Fit:
-        """:meth:`fit`, for estimators that have read their data already. ``features`` stand in for its columns."""
-        if not isinstance(network, nn.Module) or not any(p.requires_grad for p in network.parameters()):
-            raise ValueError(f"network must be an nn.Module with trainable parameters, but got {network!r}.")
+    def fit_dataset(
+        self,
+        network: nn.Module,
+        data: Dataset,
+        sample: Dataset,
+        features: Callable[[Tensor], Tensor] = lambda rows: rows,
+    ) -> Fit:
+        """:meth:`fit`, for estimators that have read their data already. The network takes ``features`` of it."""
         row_shape = data.predictors.schema.row_shape
         if row_shape and data.controls is not None:
             raise ValueError(f"Controls cannot be appended to rows of shape {row_shape}. Flatten X first.")
-        with self._isolated():
-            design = data.design() if features is None else features
-            model = Regressor(network, design, data.response, row_shape, self.standardize)
-            inputs = model.prepare(design)
-            _try_network(model, inputs, data)
+        with self._isolated(data.shards):
+            with data.shards.failing_together():
+                if not isinstance(network, nn.Module) or not any(p.requires_grad for p in network.parameters()):
+                    raise ValueError(f"network must be an nn.Module with trainable parameters, but got {network!r}.")
+                design = features(sample.design())
+                model = Regressor(network, design, sample.response, row_shape, self.standardize)
+                inputs = model.prepare(design)
+                _try_network(model, inputs, data)
+            _take_first(list(model.parameters()), data.shards)
+            update_bn([inputs], model.head)
             tensors: list[Tensor] = [tensor for tensor in model.parameters() if tensor.requires_grad]
             offset = None if self.loss is None else data.response.new_zeros((), requires_grad=True)
-            problem = self._problem(model.head, tensors, inputs, data, free_intercept=True, offset=offset)
+            problem = self._problem(
+                model.head, tensors, lambda rows: model.prepare(features(rows)), data, sample, offset=offset
+            )
             search, outcome = self._search(problem, self.goal or "prediction")
             with torch.no_grad():
                 model.intercept += problem.residual_and_intercept()[1]
@@ -184,50 +207,54 @@ class Trainer:
         Fit
             Its ``predict`` takes the observed parents by name, or as columns in the model's order.
         """
-        require_scm(scm)
-        device = scm.program.device
-        if self.device is not None and torch.empty(0, device=self.device).device != device:
-            raise ValueError(f"The SCM runs on {device}, not on {self.device}. Build it with SCM(..., device=...).")
-        instruments, controls, available = (
-            as_names(instruments),
-            as_names(controls),
-            column_names(data, "data"),
-        )
-        require_known("response", [response], scm.observed, "observed site")
-        require_known("data", [response, *instruments, *controls], available, "column")
-        with self._isolated():
-            function = StructuralFunction(scm, response, available, controls)
-            _require_roles(function, instruments, controls)
+        shards, instruments, controls = Shards(self.process_group), as_names(instruments), as_names(controls)
+        with self._isolated(shards):
+            with shards.failing_together():
+                function = self._structural_function(scm, column_names(data, "data"), response, instruments, controls)
             X, a, w = ({name: data[name] for name in names} for names in (function.predictors, instruments, controls))
-            rows = Dataset.read(X, {response: data[response]}, a, w or None, missing=self.missing, device=device)
+            y, device = {response: data[response]}, scm.program.device
+            rows = Dataset.read(X, y, a, w or None, missing=self.missing, device=device, group=self.process_group)
             function.require_shapes(rows)
-            problem = self._problem(function, function.trained, rows.design(), rows, free_intercept=False)
+            _take_first(function.trained, shards)
+            problem = self._problem(
+                function, function.trained, nn.Identity(), rows, working_sample(rows), free_intercept=False
+            )
             rescale = self.standardize and problem.is_network
             with standardised_layers(problem, scm.program.modules) if rescale else nullcontext():
                 search, outcome = self._search(problem, self.goal or "causal")
         function.freeze()
         return _conclude(function, function.named_values(), search, outcome, rows)
 
+    def _structural_function(
+        self, scm: SCM, available: list[str], response: str, instruments: list[str], controls: list[str]
+    ) -> StructuralFunction:
+        require_scm(scm)
+        device = scm.program.device
+        if self.device is not None and torch.empty(0, device=self.device).device != device:
+            raise ValueError(f"The SCM runs on {device}, not on {self.device}. Build it with SCM(..., device=...).")
+        require_known("response", [response], scm.observed, "observed site")
+        require_known("data", [response, *instruments, *controls], available, "column")
+        function = StructuralFunction(scm, response, available, controls)
+        _require_roles(function, instruments, controls)
+        return function
+
     @contextmanager
-    def _isolated(self) -> Iterator[None]:
-        with seeded(resolve_seed(self.seed)), torch.enable_grad():
+    def _isolated(self, shards: Shards) -> Iterator[None]:
+        with seeded(shards.first(resolve_seed(self.seed))), torch.enable_grad():
             yield
 
     def _problem(
         self,
         function: nn.Module,
         tensors: list[Tensor],
-        inputs: Tensor,
+        prepare: Callable[[Tensor], Tensor],
         data: Dataset,
-        *,
-        free_intercept: bool,
-        offset: Tensor | None = None,
+        sample: Dataset,
+        **rest: Any,
     ) -> Problem:
-        parameters = Parameters(tensors if offset is None else [*tensors, offset])
+        parameters = Parameters(tensors if rest.get("offset") is None else [*tensors, rest["offset"]])
         penalty = HSICPenalty() if self.penalty is None else self.penalty
-        return Problem.of(
-            function, parameters, inputs, data, penalty, loss=self.loss, free_intercept=free_intercept, offset=offset
-        )
+        return Problem.of(function, parameters, prepare, data, sample, penalty, loss=self.loss, **rest)
 
     def _search(self, problem: Problem, goal: str) -> tuple[Search, Outcome]:
         solver: Solver = FullBatch(self.epochs)
@@ -240,7 +267,7 @@ class Trainer:
 
 
 def _try_network(model: Regressor, inputs: Tensor, data: Dataset) -> None:
-    """Run the network once, which also creates lazy parameters, and fix its batch norm from all rows."""
+    """Run the network once, which also creates lazy parameters."""
     try:
         with torch.no_grad():
             model.head(inputs[:2])
@@ -249,9 +276,17 @@ def _try_network(model: Regressor, inputs: Tensor, data: Dataset) -> None:
             f"The network failed on inputs of shape {tuple(inputs.shape)}, with the columns "
             f"{listed(data.design_names)} (X, then the controls; labels as dummies): {error}"
         ) from error
-    update_bn([inputs], model.head)
     if not model.head(inputs[:2]).requires_grad:
         raise ValueError("The network's output does not depend on its trainable parameters. Do not detach it.")
+
+
+def _take_first(tensors: list[Tensor], shards: Shards) -> None:
+    """Start every process from the first one's parameters."""
+    if shards.group is not None:
+        parameters = Parameters(tensors)
+        if len(set(shards.gather(len(parameters)))) > 1:
+            raise ValueError("The processes passed models of different sizes. Build the same one in each.")
+        parameters.write(shards.first(parameters.read()))
 
 
 def _require_roles(function: StructuralFunction, instruments: list[str], controls: list[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from scipy.special import ndtri
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.seeding import seeded
@@ -32,11 +32,11 @@ class CausalFunction:
         model = copy.deepcopy(fit.model)
         parameters = Parameters([tensor for tensor in model.parameters() if tensor.requires_grad])
         self.point = parameters.read()
-        self.problem = problem = Problem.of(model, parameters, data.design(), data, HSICPenalty())
+        self.problem = problem = Problem.of(model, parameters, nn.Identity(), data, data, HSICPenalty())
         with seeded(0), torch.enable_grad():
             self.posterior = Posterior.around(problem, self.point, fit.weight_decay)
         # The intercept keeps the residual's mean at zero, whatever the other parameters do.
-        self.centre = self._slopes(problem.inputs).mean(0)
+        self.centre = self._slopes(data.design()).mean(0)
         self.intercept_variance = float(problem.residual_at(self.point).var()) / len(problem)
 
     def values(self, design: Tensor, alpha: float) -> Effect:

@@ -26,11 +26,14 @@ from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary
 from pyro_invariance.stats.linear.anderson_rubin import Intervals
 from pyro_invariance.stats.projection import require_full_rank
+from pyro_invariance.stats.streams import Streams, working_sample
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_KEPT_ROWS = 100_000
 
 
 class HSICX(CurveEstimator):
@@ -93,14 +96,14 @@ class HSICX(CurveEstimator):
         self.random_state = random_state
         self.progress = progress
 
-    def fit(self, X: Any, y: Any, instruments: Any, controls: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, instruments: Any, controls: Any = None, *, process_group: Any = None) -> Self:
         """Fit to X (n, d), y (n,), instruments (n, k) and controls (n, c): tensors, arrays or tables."""
         self._forget()
         if not callable(self.phi):
             require_choice("phi, unless a function or module,", self.phi, ("mlp", "linear", "spline"))
         require_choice("goal", self.goal, ("prediction", "causal"))
-        data = Dataset.read(X, y, instruments, controls, missing=self.missing, device=self.device)
-        return self._fit_dataset(data.flattened().detached())
+        data = Dataset.read(X, y, instruments, controls, missing=self.missing, device=self.device, group=process_group)
+        return self._fit_dataset(data.flattened())
 
     def _fit_dataset(self, data: Dataset) -> Self:
         seed = resolve_seed(self.random_state, "random_state")
@@ -108,41 +111,43 @@ class HSICX(CurveEstimator):
         with seeded(seed):
             self.fit_ = self._train(trainer, data)
         self.status_, self.p_value_, self.weight_ = self.fit_.status, self.fit_.p_value, self.fit_.weight
-        self.path_, self.model_, self._data_ = self.fit_.path, self.fit_.model, data
+        self.path_, self.model_, self._data_ = self.fit_.path, self.fit_.model, data.sample(_KEPT_ROWS)
         self._remember_columns(data)
         return self
 
     def _train(self, trainer: Trainer, data: Dataset) -> Fit:
-        design, names = data.design(), data.predictors.schema.design_names
+        sample = working_sample(data)
+        design, names = sample.design(), data.predictors.schema.design_names
         if self.phi == "mlp":
-            return trainer.fit_dataset(classes.mlp(design), data)
+            return trainer.fit_dataset(classes.mlp(design), data, sample)
         if self.phi in ("linear", "spline"):
-            require_full_rank(design, data.design_names)
+            require_full_rank(Streams.of(data, sample).design(), data.design_names)
         if self.phi == "linear":
-            fit = trainer.fit_dataset(classes.linear(design), data)
+            fit = trainer.fit_dataset(classes.linear(design), data, sample)
             self._read_coefficients(fit.model, 1.0, names)
             return fit
         phi = copy.deepcopy(self.phi).to(design.device).eval() if isinstance(self.phi, nn.Module) else self.phi
         if isinstance(phi, nn.Module) and any(parameter.requires_grad for parameter in phi.parameters()):
-            return trainer.fit_dataset(classes.LearntFeatures(phi, design, len(names)), data)
+            return trainer.fit_dataset(classes.LearntFeatures(phi, design, len(names)), data, sample)
         return self._train_on_basis(
-            trainer, data, classes.SplineFeatures(design[:, : len(names)]) if phi == "spline" else phi
+            trainer, data, sample, classes.SplineFeatures(design[:, : len(names)]) if phi == "spline" else phi
         )
 
-    def _train_on_basis(self, trainer: Trainer, data: Dataset, phi: Any) -> Fit:
-        """The features are computed once, and stand in for X."""
-        design, names = data.design(), data.predictors.schema.design_names
+    def _train_on_basis(self, trainer: Trainer, data: Dataset, sample: Dataset, phi: Any) -> Fit:
+        """The features stand in for X."""
+        design, names = sample.design(), data.predictors.schema.design_names
         basis = classes.FixedFeatures(phi, len(names))
-        with torch.no_grad():
-            features = basis(design)
+        features = basis(design).detach()
         if not features.isfinite().all():
             raise ValueError("phi returns NaN or infinite features for some rows of X. It must be finite on all.")
         if isinstance(phi, classes.SplineFeatures):
-            (scales, decay), names = phi.prior(features, len(names), data.response), phi.names(names)
+            (scales, decay), names = phi.prior(features, len(names), sample.response), phi.names(names)
         else:
-            scales, decay = classes.basis_prior(features, data.response)
+            scales, decay = classes.basis_prior(features, sample.response)
             names = [f"phi{position}" for position in range(features.shape[1] - design.shape[1] + len(names))]
-        fit = replace(trainer, weight_decay=decay).fit_dataset(classes.BasisHead(scales), data, features)
+        fit = replace(trainer, weight_decay=decay).fit_dataset(
+            classes.BasisHead(scales), data, sample, torch.no_grad()(basis.forward)
+        )
         self._read_coefficients(fit.model, scales, names)
         return replace(fit, model=nn.Sequential(basis, fit.model).eval())
 

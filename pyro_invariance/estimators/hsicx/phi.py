@@ -91,7 +91,7 @@ class SplineFeatures(nn.Module):
         super().__init__()
         self.curves: dict[int, tuple[SplineBasis, np.ndarray]] = {}
         for position, column in enumerate(X.T):
-            if len(column[:10_000].unique()) > 3 or len(column.unique()) > 3:
+            if len(column.unique()) > 3:
                 basis = SplineBasis.covering(column, _SPLINES)
                 _, sizes, directions = np.linalg.svd(basis.roughness_root() * float(column.std()) ** 1.5)
                 self.curves[position] = basis, directions[: basis.size - 2][::-1].T / sizes[: basis.size - 2][::-1]
@@ -123,9 +123,11 @@ def basis_prior(features: Tensor, response: Tensor) -> tuple[Tensor, float]:
     """
     squares = (features - features.mean(0)).square()
     spreads = squares.mean(0).sqrt()
-    supported = (squares.sum(0).square() >= _FEW_ROWS * squares.square().sum(0)) & ~constant_columns(features)
+    supported = squares.sum(0).square() >= _FEW_ROWS * squares.square().sum(0)
+    constant = constant_columns(features)
+    supported &= ~constant
     typical = spreads[supported].median() if supported.any() else spreads.max()
-    scales = torch.where(supported, 1.0, (spreads / typical).clamp(max=1))
+    scales = torch.where(supported | constant, 1.0, (spreads / typical).clamp(max=1))
     (variance,), _ = prior_variances([standard_columns(features) * scales], standard_columns(response), [None])
     return scales, min(_MOST_DECAY, 1 / float(variance))
 

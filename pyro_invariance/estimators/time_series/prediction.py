@@ -100,7 +100,7 @@ class Forecast:
             table = _as_rows(controls, self.schemas["controls"])[0]
             controls = replace(table, argument="controls")
             if len(table) == 1:
-                controls = replace(controls, values=table.values.expand(len(x), -1))
+                controls = replace(controls, cells=table.values.expand(len(x), -1))
         design = read_design(x, controls, self.schemas)
         history = self._read_history(X_history, y_history, time).to(design.device)
         result = design @ design.new_tensor(self.slopes) + history @ design.new_tensor(self.history_coef)
@@ -114,7 +114,7 @@ class Forecast:
             X.index is None or y.index is None or X.index.equals(y.index[: len(X)])
         )
         if stops_early:
-            X = replace(X, values=torch.nn.functional.pad(X.values, (0, 0, 0, effect_lag), value=torch.nan), index=None)
+            X = replace(X, cells=torch.nn.functional.pad(X.values, (0, 0, 0, effect_lag), value=torch.nan), index=None)
         timeline = Timeline.read({"X_history": X, "y_history": y}, time, None, self.clock)
         if len(timeline.rows) < len(y) or len(timeline.labels) > 1 or not timeline.has_past(depth - 1)[-1:].any():
             raise ValueError(
@@ -124,7 +124,7 @@ class Forecast:
         terms = []
         for argument, table in (("X", X), ("y", y)):
             rows = timeline.rows[-np.array(self.lags.conditioning[argument])]
-            recent = replace(table, values=table.values[rows])
+            recent = replace(table, cells=table.values[rows])
             if not recent.values.isfinite().all():
                 raise ValueError(
                     f"{table.argument} has missing or infinite values in its last {depth} rows. Fill them."

@@ -37,7 +37,7 @@ def coefficient_covariance(
 
 
 def count_clusters(rows: Rows, clusters: Tensor) -> int:
-    count = len((clusters if rows.weights is None else clusters[rows.weights > 0]).unique())
+    count = int(rows.group_sizes(clusters).count_nonzero())
     if count < 2:
         raise ValueError("clusters has a single value, which leaves no variation between clusters. Pass several.")
     return count

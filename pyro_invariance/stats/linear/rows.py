@@ -45,8 +45,8 @@ class Rows:
         blocks = self._blocks(data)
         self.tables = [table for block in blocks for table in block]
         self.response, self.weights = data.response, data.weights()
-        self.device = data.response.device
-        self.n = len(self.response) if self.weights is None else int(self.weights.count_nonzero())
+        self.device, self.shards = data.response.device, data.shards
+        self.n = data.n if self.weights is None else int(self.shards.sum(self.weights.count_nonzero()))
         names = [[name for table in block for name in table.schema.design_names] for block in blocks]
         end = intercept + sum(map(len, names))
         if end > MAX_COLUMNS:
@@ -63,6 +63,7 @@ class Rows:
             first = 0 if self.weights is None else int(self.weights.argmax())
             row = slice(first, first + 1)
             torch.cat([*(_design(table, row)[0] for table in self.tables), self.response[row]], out=self.origin[1:])
+            self.origin = self.shards.first(self.origin)
         self.layout = Layout(
             intercept,
             slice(0, first_instrument),
@@ -100,37 +101,45 @@ class Rows:
         gram = self.origin.new_zeros(width, width)
         for _, chunk in self.chunks(among):
             # A product with so small a result runs on one thread; a batch of them runs on all.
-            parts = chunk.T.reshape(width, math.gcd(len(chunk), _PARTS), -1).transpose(0, 1)
+            count = math.gcd(len(chunk), _PARTS)
+            parts = chunk.T.reshape(width, count, len(chunk) // count).transpose(0, 1)
             gram += (parts @ parts.mT).sum(0)
-        factor, failure = dpotrf(gram.cpu().numpy())
+        factor, failure = dpotrf(self.shards.sum(gram).cpu().numpy())
         if not failure and is_well_conditioned(factor):
             return factor
         triangle = self.origin.new_zeros(width, width)
         for _, chunk in self.chunks(among):
             triangle = torch.linalg.qr(torch.cat([triangle, chunk]), mode="r").R
-        return triangle.cpu().numpy()
+        return torch.linalg.qr(torch.cat(self.shards.gather(triangle)), mode="r").R.cpu().numpy()
 
     def scores(self, left: np.ndarray, right: np.ndarray, groups: Tensor | None) -> np.ndarray:
         """``sum s s'`` for ``s = (row @ left) x (row @ right)``, first summed within any groups."""
         first, second = (torch.tensor(side, device=self.device) for side in (left, right))
         width = left.shape[1] * right.shape[1]
-        total = first.new_zeros(width if groups is None else int(groups.max()) + 1, width)
+        total = first.new_zeros(width if groups is None else len(self.group_sizes(groups)), width)
         for rows, chunk in self.chunks():
             products = ((chunk @ first)[:, :, None] * (chunk @ second)[:, None, :]).flatten(1)
             if groups is None:
                 total.addmm_(products.T, products)
             else:
                 total.index_add_(0, groups[rows], products)
+        total = self.shards.sum(total)
         return (total if groups is None else total.T @ total).cpu().numpy()
 
     def group_errors(self, residuals: np.ndarray, groups: Tensor, among: Tensor) -> np.ndarray:
         """The mean square of each column of ``rows @ residuals``, in each group that occurs ``among``."""
         combinations = torch.tensor(residuals, device=self.device)
-        totals = combinations.new_zeros(int(groups.max()) + 1, combinations.shape[1])
+        sizes = self.group_sizes(groups, among)
+        totals = combinations.new_zeros(len(sizes), combinations.shape[1])
         for rows, chunk in self.chunks(among):
             totals.index_add_(0, groups[rows], (chunk @ combinations).square_())
-        sizes = torch.bincount(groups[among], None if self.weights is None else self.weights[among], len(totals))
-        return (totals[sizes > 0] / sizes[sizes > 0, None]).cpu().numpy()
+        return (self.shards.sum(totals)[sizes > 0] / sizes[sizes > 0, None]).cpu().numpy()
+
+    def group_sizes(self, groups: Tensor, among: Tensor | slice = slice(None)) -> Tensor:
+        """The weight of each group's rows."""
+        weights = torch.ones_like(self.response) if self.weights is None else self.weights
+        sizes = weights.new_zeros(int(self.shards.bounds(groups)[1]) + 1)
+        return self.shards.sum(sizes.index_add_(0, groups[among], weights[among]))
 
 
 def is_well_conditioned(triangle: np.ndarray) -> bool:
@@ -141,4 +150,4 @@ def is_well_conditioned(triangle: np.ndarray) -> bool:
 
 
 def _design(table: Table, rows: slice | Tensor) -> Tensor:
-    return Table(table.argument, table.values[rows], table.schema).design()
+    return table.schema.design(table.cells[rows].double(), table.argument)

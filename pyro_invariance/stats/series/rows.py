@@ -82,7 +82,7 @@ class LaggedRows(Rows):
 
     def _blocks(self, data: Dataset) -> list[list[Table]]:
         lags, depth = self.lags, self.lags.depth
-        controls = [] if data.controls is None else [replace(data.controls, values=data.controls.values[depth:])]
+        controls = [] if data.controls is None else [replace(data.controls, cells=data.controls.values[depth:])]
         given, *rest = (
             lagged(self.sources, terms, depth) for terms in (lags.conditioning, lags.instruments, lags.regressors)
         )

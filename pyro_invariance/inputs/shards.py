@@ -1,0 +1,130 @@
+"""Rows that are spread over the processes of a ``torch.distributed`` group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pyro_invariance.inputs.table import Table, label_order, listed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Turns sums over this process's rows into sums over all. Without a group, every method is a plain local one.
+
+    Every process must make the same calls in the same order, so branch only on values that have been reduced.
+    """
+
+    group: Any = None
+    sizes: tuple[int, ...] = ()
+
+    def n_rows(self, local: Any) -> int:
+        return sum(self.sizes) or len(local)
+
+    def sum(self, part: Tensor) -> Tensor:
+        """Differentiable. Each process then holds a share of the gradient; see :meth:`gradient`."""
+        return part if self.group is None else _AllSum.apply(part, self.group)
+
+    def mean(self, values: Tensor) -> Tensor:
+        return values.mean(0) if self.group is None else self.sum(values.sum(0)) / self.n_rows(values)
+
+    def std(self, values: Tensor) -> float:
+        deviations = values - self.mean(values)
+        return float(self.sum(deviations @ deviations) / (self.n_rows(values) - 1)) ** 0.5
+
+    def gradient(self, share: Tensor) -> Tensor:
+        """Of a value that every process computed from the same sums, given what autograd gave here."""
+        return share if self.group is None else self.sum(share) / len(self.sizes)
+
+    def bounds(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and greatest value of each column."""
+        low, high = values.amin(0).double(), values.amax(0).double()
+        return torch.stack(self.gather(low)).amin(0), torch.stack(self.gather(high)).amax(0)
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank. Tensors arrive on the device of this process's own."""
+        if self.group is None:
+            return [value]
+        parts: list[Any] = [None] * dist.get_world_size(self.group)
+        dist.all_gather_object(parts, value.cpu().clone() if isinstance(value, Tensor) else value, self.group)
+        return [part.to(value.device) for part in parts] if isinstance(value, Tensor) else parts
+
+    def first(self, value: T) -> T:
+        """The first process's value, for what all must agree on exactly."""
+        return self.gather(value)[0]
+
+    def sample(self, values: Tensor, count: int) -> Tensor:
+        """A float64 copy of at most ``count`` of all rows: the same ones however the rows are spread."""
+        if (n := self.n_rows(values)) > count:
+            start = sum(self.sizes[: dist.get_rank(self.group)]) if self.sizes else 0
+            chosen = np.sort(np.random.default_rng(0).choice(n, count, replace=False)) - start
+            values = values[torch.as_tensor(chosen[(chosen >= 0) & (chosen < len(values))], device=values.device)]
+        return torch.cat(self.gather(values.double()))
+
+    def groups(self, table: Table) -> Tensor:
+        """As :meth:`Table.groups`, numbered alike in every process."""
+        if self.group is None:
+            return table.groups()
+        known = torch.cat(self.gather(table.values.unique(dim=0)))
+        return replace(table, cells=torch.cat([known, table.values])).groups()[len(known) :]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An error on one process is raised on all, so that none waits for it. The body must not communicate."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(f"{type(error).__name__}: {error}")
+            raise
+        if failures := [(rank, message) for rank, message in enumerate(self.gather("")) if message]:
+            raise ValueError("The process of rank {} failed with {}".format(*failures[0]))
+
+    def agree(self, tables: dict[str, Table]) -> tuple[Shards, dict[str, Table]]:
+        """The shards' sizes, and the tables with the first process's column order and everyone's categories."""
+        if self.group is None:
+            return self, tables
+        sizes, schemas = zip(*self.gather((len(tables["y"]), {n: t.schema for n, t in tables.items()})), strict=True)
+        if any(other.keys() != schemas[0].keys() for other in schemas):
+            raise ValueError(f"The processes passed different arguments: {listed([list(s) for s in schemas])}.")
+        with self.failing_together():
+            agreed = {name: table.conform(_union(name, [s[name] for s in schemas])) for name, table in tables.items()}
+        return Shards(self.group, sizes), agreed
+
+
+ALONE = Shards()
+
+
+def _union(argument: str, schemas: list[Any]) -> Any:
+    kinds = [{name: levels is None for name, levels in zip(s.names, s.levels, strict=True)} for s in schemas]
+    for rank, kind in enumerate(kinds):
+        if differing := sorted({name for name, _ in kind.items() ^ kinds[0].items()}):
+            raise ValueError(
+                f"{argument}: column {listed(differing)} is missing from the process of rank 0 or {rank}, or holds "
+                "numbers in one and labels in the other. Pass the same columns everywhere."
+            )
+    levels = [
+        old and tuple(sorted({label for s in schemas for label in s.levels[s.names.index(name)]}, key=label_order))
+        for name, old in zip(schemas[0].names, schemas[0].levels, strict=True)
+    ]
+    return replace(schemas[0], levels=tuple(levels))
+
+
+class _AllSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
+        ctx.group, whole = group, part.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(whole, group=group)
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return _AllSum.apply(upstream, ctx.group), None

@@ -1,0 +1,209 @@
+"""Matrices with too many rows to hold, and the three operations through which code can treat them as tensors.
+
+Given tensors, :func:`rowwise`, :func:`total` and :func:`collect` just call their function. Given a :class:`LazyRows`,
+they call it chunk by chunk, keep nothing for the gradient, and add up over processes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from pyro_invariance.inputs.dataset import Dataset
+from pyro_invariance.inputs.shards import ALONE, Shards
+from pyro_invariance.inputs.table import Table
+
+MOST_HELD_ROWS = 2**15
+"""Up to this many rows, a fit holds its matrices whole."""
+SAMPLE_ROWS = 2**14
+"""Beyond it, scales, landmarks and starting points come from this many."""
+
+_KEPT_CELLS = 2**26
+
+
+class LazyRows:
+    """``function(*operands)``, computed for the rows that are asked for.
+
+    With ``keep``, values are rounded to float32 and the first 256 MB of them are remembered.
+    """
+
+    def __init__(
+        self, function: Callable[..., Tensor], operands: Sequence[Matrix], shards: Shards, step: int, keep: bool = False
+    ) -> None:
+        self.function, self.operands, self.shards, self.step, self.keep = function, operands, shards, step, keep
+        self._kept: dict[int, Tensor] = {}
+        self._last: tuple[slice | None, Tensor] = (None, first := function(*(part[:1] for part in operands)))
+        self.shape: tuple[int, ...] = (len(operands[0]), *first.shape[1:])
+        self.device, self.dtype, self._room = first.device, first.dtype, _KEPT_CELLS // max(1, first.numel())
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def slices(self) -> list[slice]:
+        return [slice(start, start + self.step) for start in range(0, len(self), self.step)]
+
+    def __getitem__(self, rows: slice | Tensor) -> Tensor:
+        is_chunk = isinstance(rows, slice) and rows.start is not None and rows.stop == rows.start + self.step
+        if not (is_chunk and isinstance(rows, slice)):
+            return self._compute(rows).to(self.dtype)
+        if rows != self._last[0]:  # one chunk is often wanted by several matrices that derive from this one
+            values = self._kept[rows.start] if rows.start in self._kept else self._compute(rows)
+            if self.keep and rows.stop <= self._room:
+                self._kept[rows.start] = values
+            self._last = rows, values.to(self.dtype)
+        return self._last[1]
+
+    def _compute(self, rows: slice | Tensor) -> Tensor:
+        values = self.function(*(part[rows] for part in self.operands))
+        return values.float() if self.keep else values
+
+
+Matrix: TypeAlias = Tensor | LazyRows
+
+
+def _lazy(operands: Sequence[Any]) -> LazyRows | None:
+    return next((operand for operand in operands if isinstance(operand, LazyRows)), None)
+
+
+def shards_of(*operands: Matrix) -> Shards:
+    return lazy.shards if (lazy := _lazy(operands)) else ALONE
+
+
+def n_rows(matrix: Matrix) -> int:
+    """In all processes together."""
+    return shards_of(matrix).n_rows(matrix)
+
+
+def rowwise(function: Callable[..., Tensor], *operands: Matrix, keep: bool = False) -> Any:
+    """For a function that treats each row on its own. The result is lazy if an operand is."""
+    lazy = _lazy(operands)
+    return function(*operands) if lazy is None else LazyRows(function, operands, lazy.shards, lazy.step, keep)
+
+
+def total(function: Callable[..., Tensor], *operands: Matrix) -> Tensor:
+    """For a function that sums over rows. Differentiable in the operands that are tensors."""
+    lazy = _lazy(operands)
+    return function(*operands) if lazy is None else lazy.shards.sum(_Total.apply(function, lazy.slices(), *operands))
+
+
+def collect(function: Callable[[Tensor], Tensor], operand: Matrix, parameters: Sequence[Tensor] = ()) -> Tensor:
+    """As :func:`rowwise`, for a narrow result that is wanted whole. Differentiable in the function's ``parameters``."""
+    return function(operand) if isinstance(operand, Tensor) else _Collect.apply(function, operand, *parameters)
+
+
+def fold(function: Callable[[Tensor], Tensor], matrix: Matrix) -> Tensor:
+    """For a function whose result, a few rows, can stand in for its input: extremes, or a triangular factor."""
+    if isinstance(matrix, Tensor):
+        return function(matrix)
+    first, *rest = matrix.slices()
+    result = function(matrix[first])
+    for rows in rest:
+        result = function(torch.cat([result, matrix[rows]]))
+    return function(torch.cat(matrix.shards.gather(result)))
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Callable[..., Tensor], slices: list[slice], *operands: Any) -> Any:
+        ctx.function, ctx.slices, ctx.operands = function, slices, operands
+        return sum(function(*(operand[rows] for operand in operands)) for rows in slices)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+        gradients = {i: torch.empty_like(one) for i, one in enumerate(ctx.operands) if ctx.needs_input_grad[i + 2]}
+        for rows in ctx.slices:
+            chunks = [one[rows].detach().requires_grad_(i in gradients) for i, one in enumerate(ctx.operands)]
+            with torch.enable_grad():
+                sums = ctx.function(*chunks)
+            for i, part in zip(
+                gradients, torch.autograd.grad(sums, [chunks[i] for i in gradients], upstream), strict=True
+            ):
+                gradients[i][rows] = part
+        return None, None, *map(gradients.get, range(len(ctx.operands)))
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Callable[[Tensor], Tensor], operand: LazyRows, *parameters: Tensor) -> Tensor:
+        ctx.function, ctx.operand, ctx.parameters = function, operand, parameters
+        return torch.cat([function(operand[rows]) for rows in operand.slices()])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+        sums = [torch.zeros_like(parameter, dtype=torch.float64) for parameter in ctx.parameters]
+        for rows in ctx.operand.slices():
+            with torch.enable_grad():
+                values = ctx.function(ctx.operand[rows])
+            parts = torch.autograd.grad(values, ctx.parameters, upstream[rows], materialize_grads=True)
+            for running, part in zip(sums, parts, strict=True):
+                running += part
+        return None, None, *sums
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One argument's rows, and the sample of them that sets scales and landmarks. A small one is its own sample."""
+
+    sample: Table
+    values: Matrix
+
+    @classmethod
+    def whole(cls, table: Table) -> Stream:
+        return cls(table, table.values)
+
+    def design(self) -> Matrix:
+        return rowwise(partial(self.sample.schema.design, argument=self.sample.argument), self.values)
+
+
+@dataclass(frozen=True)
+class Streams:
+    """The rows that a fit works on: lazily, unless the sample has them all."""
+
+    predictors: Stream
+    response: Tensor
+    instruments: Stream
+    controls: Stream | None
+
+    @classmethod
+    def of(cls, data: Dataset, sample: Dataset) -> Streams:
+        if sample.n == data.n:
+            response, (X, a, *w) = sample.response, map(Stream.whole, sample.tables)
+        else:
+            width = sum(len(table.schema.design_names) for table in data.tables)
+            step = max(64, min(2**13, 2**22 // width)) * (1 if data.response.is_cpu else 32)
+            lazy = (LazyRows(Tensor.double, [table.cells], data.shards, step) for table in data.tables)
+            response, (X, a, *w) = data.response, map(Stream, sample.tables, lazy)
+        return cls(X, response, a, w[0] if w else None)
+
+    @property
+    def shards(self) -> Shards:
+        return shards_of(self.predictors.values)
+
+    @property
+    def regressors(self) -> list[Stream]:
+        return [stream for stream in (self.predictors, self.controls) if stream is not None]
+
+    def design(self) -> Matrix:
+        """As :meth:`Dataset.design`."""
+        return side_by_side(*(stream.design() for stream in self.regressors))
+
+    def take(self, rows: Tensor) -> Streams:
+        """Of rows that are held whole."""
+        X, a, w = (
+            one and Stream.whole(one.sample.take(rows)) for one in (self.predictors, self.instruments, self.controls)
+        )
+        return Streams(X, self.response[rows], a, w)  # type: ignore[arg-type]
+
+
+def working_sample(data: Dataset) -> Dataset:
+    """All rows if they are few."""
+    return data.sample(MOST_HELD_ROWS if data.n <= MOST_HELD_ROWS else SAMPLE_ROWS)
+
+
+def side_by_side(*blocks: Matrix) -> Any:
+    return blocks[0] if len(blocks) == 1 else rowwise(lambda *parts: torch.cat(parts, 1), *blocks)
