@@ -15,11 +15,12 @@ from pyro_invariance.estimators.base import Estimator
 from pyro_invariance.estimators.kinetics import ranking as rankings
 from pyro_invariance.estimators.kinetics.describe import describe
 from pyro_invariance.estimators.kinetics.design import Design
+from pyro_invariance.estimators.kinetics.guided import MIN_BUDGET
 from pyro_invariance.estimators.kinetics.law import Integrator, KineticModel, fit_models
 from pyro_invariance.estimators.kinetics.prediction import Predictor
 from pyro_invariance.estimators.kinetics.runs import read_study, replicates
 from pyro_invariance.estimators.kinetics.scoring import CRITERIA, Scorer
-from pyro_invariance.estimators.kinetics.search import MIN_BUDGET, Search, affordable
+from pyro_invariance.estimators.kinetics.search import Search, affordable
 from pyro_invariance.estimators.kinetics.shortlist import Shortlist
 from pyro_invariance.estimators.kinetics.terms import Function, Terms, Variables
 from pyro_invariance.inputs.dataset import answer_like
@@ -102,7 +103,7 @@ class CausalKinetiX(Estimator):
         average: bool = True,
         penalty: float | Mapping[Any, float] | None = None,
         max_exhaustive: int = 30_000_000,
-        budget: int = 100_000,
+        budget: int = 300_000,
         missing: str = "raise",
         device: Device = None,
         random_state: int | None = 0,

@@ -17,7 +17,6 @@ from pyro_invariance.stats.outcomes import NotConvergedWarning
 from pyro_invariance.training.trainer import PROGRESS_DELAY
 
 UNTABULATED_COST = 8
-MIN_BUDGET = 1000
 
 
 def affordable(scorer: Scorer, size: int, max_exhaustive: float) -> bool:
