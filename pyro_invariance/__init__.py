@@ -4,6 +4,7 @@ from pyro_invariance import zoo
 from pyro_invariance.estimators.anchor import AnchorRegression
 from pyro_invariance.estimators.hsicx import HSICX, Effect
 from pyro_invariance.estimators.kclass import KClass
+from pyro_invariance.estimators.kinetics import CausalKinetiX, KineticModel
 from pyro_invariance.estimators.nile import NILE
 from pyro_invariance.estimators.pulse import PULSE
 from pyro_invariance.estimators.subsets.gof import CausalGOF, causal_gof
@@ -22,9 +23,13 @@ from pyro_invariance.scm.model import SCM
 from pyro_invariance.scm.risk import Risk
 from pyro_invariance.stats.linear.diagnosis import Diagnosis, diagnose
 from pyro_invariance.stats.null_law import InvarianceTest
-from pyro_invariance.stats.outcomes import NotConvergedWarning, NotIdentifiedWarning, NotInvariantWarning
+from pyro_invariance.stats.outcomes import (
+    LowPowerWarning,
+    NotConvergedWarning,
+    NotIdentifiedWarning,
+    NotInvariantWarning,
+)
 from pyro_invariance.stats.series.staircase import VARIdentification, identify_var
-from pyro_invariance.stats.subsets.conditional import LowPowerWarning
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.trainer import Trainer
 
@@ -38,6 +43,7 @@ __all__ = [
     "AnchorRegression",
     "BoundPenalty",
     "CausalGOF",
+    "CausalKinetiX",
     "Diagnosis",
     "Effect",
     "Fit",
@@ -47,6 +53,7 @@ __all__ = [
     "InvariantPolicy",
     "InvariantSets",
     "KClass",
+    "KineticModel",
     "LowPowerWarning",
     "Mechanism",
     "MomentPenalty",

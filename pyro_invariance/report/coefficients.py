@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pyro_invariance.report.figures import _axes
+from pyro_invariance.report.figures import given_or_new
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +22,7 @@ def plot_coefficients(
     ax: Axes | None,
 ) -> Axes:
     """One line per term: its estimate, any margin on both sides, and the value that least squares gives."""
-    ax = _axes(ax)
+    ax = given_or_new(ax)
     lines = np.arange(len(names))
     ax.errorbar(coef, lines, xerr=margins, fmt="o", capsize=4, label=label)
     ax.plot(ordinary, lines, "x", color="tab:red", label="least squares")

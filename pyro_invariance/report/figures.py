@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def _axes(ax: Axes | None) -> Axes:
+def given_or_new(ax: Axes | None) -> Axes:
     if ax is not None:
         return ax
     try:
@@ -29,7 +29,7 @@ def plot_risk(
     ax: Axes | None = None,
 ) -> Axes:
     """Risk against the strength of an intervention, for several named results of :meth:`SCM.risk`."""
-    ax = _axes(ax)
+    ax = given_or_new(ax)
     lines = [ax.plot(strengths, risk.values, marker="o", markersize=4)[0] for risk in risks.values()]
     legend = ax.legend(lines, [f"{name} (worst {risk.worst:.3g})" for name, risk in risks.items()])
     for text in legend.get_texts():
@@ -48,7 +48,7 @@ def plot_trade_off(
     ax: Axes | None,
 ) -> Axes:
     """Prediction against invariance along a path of fits; ``chosen`` is a loss and a p-value."""
-    ax = _axes(ax)
+    ax = given_or_new(ax)
     floor = alpha * 1e-6
     ax.axhspan(alpha, 1, color="tab:green", alpha=0.12, label=f"accepted at level {alpha:g}")
     ax.plot(losses, np.maximum(p_values, floor), marker="o", markersize=4, label="fits, by growing weight")
@@ -67,7 +67,7 @@ def plot_curve(
     ax: Axes | None,
 ) -> Axes:
     """Named curves along one predictor, a labelled band from its lower to its upper edge, and where the data ends."""
-    ax = _axes(ax)
+    ax = given_or_new(ax)
     for position, (label, values) in enumerate(curves.items()):
         ax.plot(grid, values, linestyle="--" if position else "-", label=label)
     if band is not None:

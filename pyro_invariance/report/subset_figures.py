@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pyro_invariance.report.figures import _axes
+from pyro_invariance.report.figures import given_or_new
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,7 +17,7 @@ def plot_sets(
     names: Sequence[str], p_values: np.ndarray, chosen: Sequence[bool], alpha: float, ax: Axes | None
 ) -> Axes:
     """The p-values of some sets, the first at the top, with the returned ones marked."""
-    ax = _axes(ax)
+    ax = given_or_new(ax)
     floor, rows = alpha * 1e-6, np.arange(len(names))
     shown, marked = np.maximum(p_values, floor), np.array(chosen)
     ax.axvspan(alpha, 1, color="tab:green", alpha=0.12, label=f"accepted at level {alpha:g}")
@@ -32,7 +32,7 @@ def plot_sets(
 
 
 def plot_importance(importance: Mapping[str, float], title: str, ax: Axes | None) -> Axes:
-    ax = _axes(ax)
+    ax = given_or_new(ax)
     names = sorted(importance, key=importance.__getitem__)
     ax.barh(range(len(names)), [importance[name] for name in names])
     ax.set_yticks(range(len(names)), names, parse_math=False)

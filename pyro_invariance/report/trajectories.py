@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pyro_invariance.report.figures import _axes
+from pyro_invariance.report.figures import given_or_new
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,7 +26,7 @@ class Trajectories(NamedTuple):
 
 def plot_trajectories(curves: Sequence[Trajectories], xlabel: str, ylabel: str, ax: Axes | None) -> Axes:
     """A colour for each experiment, and a line style for each kind of prediction."""
-    ax = _axes(ax)
+    ax = given_or_new(ax)
     colours = {name: f"C{n}" for n, name in enumerate(dict.fromkeys(curve.experiment for curve in curves))}
     styles = dict(zip(curves[0].predictions, ("-", "--"), strict=False))
     for curve in curves:

@@ -33,3 +33,7 @@ class NotConvergedWarning(UserWarning):
 
 class NotIdentifiedWarning(UserWarning):
     """The structural function was asked for, but the instruments cannot determine it."""
+
+
+class LowPowerWarning(UserWarning):
+    """The test did not reject, but on these environments it hardly could have."""

@@ -66,7 +66,7 @@ class Posterior:
         A weakly identified direction is far from normal: an instrument that only scales X leaves two mirror minima.
         """
         reach = min(12.0, 2.5 * (1 + max(information, 0)) ** 0.5)
-        steps = torch.linspace(-reach, reach, 41, dtype=torch.float64, device=self.mean.device)
+        steps = torch.linspace(-reach, reach, 25, dtype=torch.float64, device=self.mean.device)
         direction = self.directions @ self.root[:, axis]
         statistics, losses = [], []
         for step in steps:

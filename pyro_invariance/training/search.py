@@ -155,7 +155,7 @@ class Search:
 
     def _climb(self, ordinary: Candidate) -> None:
         if self.goal == "causal":
-            self.path.climb(ordinary, self._top, 8)
+            self.path.climb(ordinary, self._top, 8 if self.problem.is_flexible else 32)
         elif ordinary.p_value < self.alpha:
             self.path.climb(self.path.climb(ordinary, min(self._least, self._top), 8), self._top, 4, self.alpha)
 

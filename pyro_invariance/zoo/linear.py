@@ -151,7 +151,7 @@ class LinearSCM:
         for name, step in interventions.items():
             row = model.matrix[self.names.index(name)]
             if row.any():
-                row *= _affine(name, step)[0] if is_shift(step) else 0.0
+                row *= slope_and_shift(name, step)[0] if is_shift(step) else 0.0
             model._steps[name] = (*self._steps.get(name, ()), step)
         model._solution = model._solve()
         return model
@@ -168,7 +168,7 @@ class LinearSCM:
                 elif isinstance(step, Mechanism):
                     raise ValueError(f"The Mechanism of {name!r} has no exact moments. Simulate with scm().risk.")
                 else:
-                    slope, shift = _affine(name, step) if is_shift(step) else (0.0, float(step))
+                    slope, shift = slope_and_shift(name, step) if is_shift(step) else (0.0, float(step))
                     mean[i], variance[i] = slope * mean[i] + shift, slope**2 * variance[i]
         return model._solution @ mean, model._solution * variance @ model._solution.T
 
@@ -189,7 +189,7 @@ class LinearSCM:
         return self.anchor_coef(np.inf)
 
 
-def _affine(name: str, function: Callable[[Tensor], Tensor]) -> tuple[float, float]:
+def slope_and_shift(name: str, function: Callable[[Tensor], Tensor]) -> tuple[float, float]:
     """The slope and the shift."""
     points = torch.tensor([0.0, 1.0, -7.3, 19.1], dtype=torch.float64, device="cpu")
     values = apply_intervention(name, function, points, lambda parent: points)

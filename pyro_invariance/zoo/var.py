@@ -18,7 +18,7 @@ from pyro_invariance.inputs.settings import Device, require_count, require_known
 from pyro_invariance.scm.interventions import Mechanism, apply_intervention, as_numbers, is_shift
 from pyro_invariance.scm.model import SCM
 from pyro_invariance.stats.series.staircase import VARIdentification, companion, identify_var
-from pyro_invariance.zoo.linear import _affine
+from pyro_invariance.zoo.linear import slope_and_shift
 from pyro_invariance.zoo.recursion import run_recursion
 
 _MAX_DRAWS = 20_000
@@ -198,7 +198,7 @@ def _change_equation(name: str, step: Any, times: np.ndarray | None, gains: Tens
         rows = times[reached]
         step = step[torch.from_numpy(reached)] if isinstance(step, Tensor) and step.ndim else step
     if is_shift(step):
-        slope, shift = _affine(name, step)
+        slope, shift = slope_and_shift(name, step)
         gains[rows], inputs[rows] = slope * gains[rows], slope * inputs[rows] + shift
     else:
         gains[rows], inputs[rows] = 0, apply_intervention(name, step, inputs[rows], _no_parents)

@@ -19,8 +19,9 @@ from pyro_invariance.inputs.settings import Device, require_number
 from pyro_invariance.inputs.table import Schema, listed
 from pyro_invariance.report.subset_figures import plot_importance
 from pyro_invariance.report.summary import Report, Rows, Summary, describe_rows, summarise
+from pyro_invariance.stats.outcomes import LowPowerWarning
 from pyro_invariance.stats.subsets.candidates import Covariates, Groups
-from pyro_invariance.stats.subsets.conditional import LEAST_OVERLAP, LowPowerWarning
+from pyro_invariance.stats.subsets.conditional import LEAST_OVERLAP
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

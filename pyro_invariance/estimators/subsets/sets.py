@@ -17,8 +17,9 @@ from pyro_invariance.inputs.labels import read_environments
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, require_choice
 from pyro_invariance.report.summary import Rows, Summary
+from pyro_invariance.stats.outcomes import LowPowerWarning
 from pyro_invariance.stats.subsets.candidates import Groups, NamedSet
-from pyro_invariance.stats.subsets.conditional import LEAST_OVERLAP, LowPowerWarning
+from pyro_invariance.stats.subsets.conditional import LEAST_OVERLAP
 from pyro_invariance.stats.subsets.linear import LinearSets
 from pyro_invariance.stats.subsets.search import near_best
 

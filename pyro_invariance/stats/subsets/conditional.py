@@ -30,10 +30,6 @@ _SEPARATE = 0.05
 _MOST_INTERACTIONS = 400
 
 
-class LowPowerWarning(UserWarning):
-    """The test did not reject, but on these environments it hardly could have."""
-
-
 @dataclass(frozen=True)
 class Comparison:
     """How the residuals of one fit compare between the environments."""
