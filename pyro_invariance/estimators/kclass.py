@@ -102,8 +102,8 @@ class KClass(InstrumentalEstimator):
     def _errors(self) -> tuple[np.ndarray, int]:
         """In the order of the predictors, the controls and any intercept; and their degrees of freedom."""
         factors = self._factors
-        covariance, df = self._sandwich or coefficient_covariance(factors, self._fitted_slack, None, None)
-        parts = np.split(np.sqrt(covariance.diagonal().clip(min=0)), [factors.layout.intercept, factors.c])
+        variances, df = self._sandwich or coefficient_covariance(factors, self._fitted_slack, None, None)
+        parts = np.split(np.sqrt(variances.clip(min=0)), [factors.layout.intercept, factors.c])
         return np.concatenate(parts[::-1]), df
 
     @property

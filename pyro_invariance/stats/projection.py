@@ -73,7 +73,7 @@ def require_independent(columns: np.ndarray, names: Sequence[str]) -> None:
     """Refuse regressors, each of length one or zero, whose coefficients could not be told apart."""
     _, singular_values, directions = np.linalg.svd(columns, full_matrices=False)
     involved = (abs(directions[singular_values <= RANK_TOLERANCE]) > 1e-3).sum(0)
-    if offenders := [name for name, flag in zip(names, involved, strict=True) if flag]:
+    if offenders := list(dict.fromkeys(name for name, flag in zip(names, involved, strict=True) if flag)):
         raise ValueError(
             f"X and controls are collinear: column {listed(offenders)} is constant or a linear combination "
             "of the others. Drop a redundant column; the intercept is added for you."

@@ -14,10 +14,11 @@ from pyro_invariance.report.summary import Report, Summary, summarise
 from pyro_invariance.report.summary import Rows as Table
 from pyro_invariance.stats.linear.anderson_rubin import RobustAndersonRubin
 from pyro_invariance.stats.linear.factorisation import Factorisation
-from pyro_invariance.stats.linear.rows import Rows
+from pyro_invariance.stats.linear.folding import factorise
 
 WEAK_F = 10.0
 _ROWS_PER_MOMENT = 10
+_MOST_MOMENTS = 500
 
 
 class ChiSquareTest(NamedTuple):
@@ -183,8 +184,7 @@ def diagnose(
     (1, False, array([[0., 1.]]))
     """
     data = Dataset.read(X, y, instruments, controls, missing=missing, device=device, sample_weight=sample_weight)
-    rows = Rows(data, fit_intercept)
-    factors = Factorisation(rows.triangle(), rows.layout, rows.n)
-    affordable = factors.k * (factors.d + 1) <= min(500, rows.n / _ROWS_PER_MOMENT)
+    rows, factors = factorise(data, fit_intercept, _MOST_MOMENTS)
+    affordable = factors.k * (factors.d + 1) <= min(_MOST_MOMENTS, rows.n / _ROWS_PER_MOMENT)
     robust = RobustAndersonRubin(factors, rows, None) if affordable else None
     return Diagnosis.of(factors, robust, require_number("alpha", alpha, below=1))

@@ -24,6 +24,7 @@ class Factorisation:
     controls, instruments : weights of orthonormal bases of the controls, and of Z
     predictors, response : weights of X and y
     c, k, d : the ranks of the controls and of Z, and the number of predictors
+    effects : the fold of a label column among the controls, if any
     """
 
     def __init__(self, triangle: np.ndarray, layout: Layout, n: int) -> None:
@@ -38,19 +39,23 @@ class Factorisation:
             columns[0, 1:] = -triangle[0, 1:] / triangle[0, 0]
         self._units = columns / self.spread
 
-        self.c, self.d = layout.controls.stop, layout.predictors.stop - layout.predictors.start
+        fold = layout.fold
+        self.effects = fold if fold and fold.is_control else None
+        omitted = fold.omitted if fold else 0
+        self.c = layout.controls.stop + (omitted if self.effects else 0)
+        self.d = layout.predictors.stop - layout.predictors.start
         require_spare_rows(n, self.c, "the controls")
         # With no redundant column, the triangle's inverse already holds both bases.
         self._independent = bool(varies.all()) and is_well_conditioned(triangle)
         inverse = dtrtri(triangle)[0] if self._independent else None
         self.controls = self._basis(self._units[:, layout.controls]) if inverse is None else inverse[:, layout.controls]
-        if self.controls.shape[1] < self.c:
+        if self.controls.shape[1] < layout.controls.stop:
             self.require_independent_regressors()
         free = columns - self.controls @ (self.values(self.controls).T @ self.values(columns))
         place = layout.instruments
         self.instruments = self._basis(free[:, place] / self.spread[place]) if inverse is None else inverse[:, place]
         self.predictors, self.response = free[:, layout.predictors], free[:, -1]
-        self.k = self.instruments.shape[1]
+        self.k = self.instruments.shape[1] + (0 if self.effects else omitted)
         require_free_instruments(layout.names[layout.instruments], self.k)
         require_spare_rows(n, self.k + self.c, "the instruments and controls")
         self.residual_df = n - self.k - self.c
@@ -100,12 +105,20 @@ class Factorisation:
         """The weights of r; a matrix of coefficients gives one column for each of its rows."""
         return (self.response - coef @ self.predictors.T).T
 
-    def control_coef(self, residual: np.ndarray) -> np.ndarray:
-        """The coefficients of the raw controls, intercept first, that a residual's weights imply."""
+    def column_coef(self, residual: np.ndarray) -> np.ndarray:
+        """The coefficients of the unshifted columns of the controls that a residual's weights imply."""
         coef = -residual[self.layout.controls]
         if self.layout.intercept:
             coef[0] += self.layout.origin @ residual
         return coef
+
+    def control_coef(self, residual: np.ndarray) -> np.ndarray:
+        """Those of the raw controls, intercept first."""
+        coef = self.column_coef(residual)
+        if self.effects is None:
+            return coef
+        levels = self.effects.scores @ coef[self.effects.place]
+        return self.effects.unfold(coef, np.concatenate([coef[:1] + levels[:1], levels[1:] - levels[:1]]))
 
     def sums_of_squares(self, coef: np.ndarray) -> tuple[float, float]:
         """``|P r|^2`` and ``|r|^2``."""
@@ -144,7 +157,8 @@ class KClassPath:
 
     def curvature(self, slack: float) -> np.ndarray:
         """The eigenvalues of ``X' (I - kappa M) X`` along ``directions``."""
-        squares = np.pad(self.correlations**2, (0, len(self.ordinary) - len(self.correlations)))
+        squares = np.zeros(len(self.ordinary))
+        squares[: len(self.correlations)] = self.correlations**2
         return slack + (1 - slack) * squares
 
     @cached_property

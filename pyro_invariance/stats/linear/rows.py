@@ -12,13 +12,38 @@ from scipy.linalg.lapack import dpotrf, dtrtri
 from torch import Tensor
 
 from pyro_invariance.inputs.dataset import Dataset
-from pyro_invariance.inputs.table import Table
+from pyro_invariance.inputs.table import Schema, Table
 from pyro_invariance.stats.chunks import chunk_rows
 
 # Cross-products square the condition number. Up to this one they still give ten digits.
 _WORST_CONDITION = 1e3
 _PARTS = 4
 MAX_COLUMNS = 5000
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A label column whose dummies gave way to a few scores for each category."""
+
+    label: Schema
+    is_control: bool
+    place: slice
+    """Of the scores, among the columns."""
+    scores: np.ndarray
+    weights: np.ndarray
+    means: np.ndarray
+    """Of all other columns. Like the scores and weights, they have one row for each category."""
+
+    @property
+    def omitted(self) -> int:
+        """How many dimensions the dummies span beyond the scores."""
+        return int(np.count_nonzero(self.weights)) - 1 - self.scores.shape[1]
+
+    def unfold(self, entries: np.ndarray, by_category: np.ndarray) -> np.ndarray:
+        """Entries for the controls, with the first category's for the intercept and the others' for the scores."""
+        return np.concatenate(
+            [by_category[:1], entries[1 : self.place.start], by_category[1:], entries[self.place.stop :]]
+        )
 
 
 @dataclass(frozen=True)
@@ -32,14 +57,26 @@ class Layout:
     names: tuple[str, ...]
     origin: np.ndarray
     """One of the rows, which was subtracted from every row so that offsets cost no precision."""
+    fold: Fold | None = None
 
     @property
     def width(self) -> int:
         return len(self.origin)
 
+    @property
+    def control_names(self) -> tuple[str, ...]:
+        """With every dummy, and without the intercept."""
+        names, fold = self.names[self.controls], self.fold
+        if fold and fold.is_control:
+            names = (*names[: fold.place.start], *fold.label.design_names, *names[fold.place.stop :])
+        return names[self.intercept :]
+
 
 class Rows:
     """The matrix ``[1, controls, instruments, X, y]``, shifted and weighted, in chunks."""
+
+    categories: Tensor
+    """Each row's number in the label column of ``layout.fold``, if there is one."""
 
     def __init__(self, data: Dataset, intercept: bool) -> None:
         blocks = self._blocks(data)
@@ -114,15 +151,15 @@ class Rows:
 
     def scores(self, left: np.ndarray, right: np.ndarray, groups: Tensor | None) -> np.ndarray:
         """``sum s s'`` for ``s = (row @ left) x (row @ right)``, first summed within any groups."""
-        first, second = (torch.tensor(side, device=self.device) for side in (left, right))
+        first, second = (torch.tensor(side.T, device=self.device) for side in (left, right))
         width = left.shape[1] * right.shape[1]
         total = first.new_zeros(width if groups is None else len(self.group_sizes(groups)), width)
         for rows, chunk in self.chunks():
-            products = ((chunk @ first)[:, :, None] * (chunk @ second)[:, None, :]).flatten(1)
+            products = ((first @ chunk.T)[:, None] * (second @ chunk.T)).flatten(0, 1)
             if groups is None:
-                total.addmm_(products.T, products)
+                total.addmm_(products, products.T)
             else:
-                total.index_add_(0, groups[rows], products)
+                total.index_add_(0, groups[rows], products.T.contiguous())
         total = self.shards.sum(total)
         return (total if groups is None else total.T @ total).cpu().numpy()
 
