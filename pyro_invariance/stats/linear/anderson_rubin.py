@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
-from scipy.optimize import brentq, minimize
+from scipy.optimize import brentq
 from scipy.special import chdtrc, chdtri, fdtrc, fdtri
 from torch import Tensor
 
@@ -18,6 +19,8 @@ from pyro_invariance.stats.null_law import InvarianceTest
 Intervals = list[tuple[float, float]]
 
 MAX_ROBUST_MOMENTS = 2000
+_NEWTON_STEPS = 100
+_BATCH_CELLS = 2**20
 _WHOLE_LINE = [(-math.inf, math.inf)]
 
 
@@ -36,11 +39,12 @@ class AndersonRubin:
         residual[-1] = self.length
         return residual
 
-    def span(self, position: int, value: float) -> np.ndarray:
-        """An orthonormal basis of the residuals in which one coefficient has this value."""
-        coef = self.data.path.ordinary.copy()
-        coef[position] = value
-        return np.linalg.qr(np.column_stack([np.delete(self.predictors, position, 1), self.residual(coef)]))[0]
+    def span(self, position: int, value: float | np.ndarray) -> np.ndarray:
+        """An orthonormal basis of the residuals in which one coefficient has this value; or one for each value."""
+        ordinary = self.data.path.ordinary
+        others = np.delete(self.predictors, position, 1)
+        last = np.multiply.outer(ordinary[position] - value, self.predictors[:, position]) + self.residual(ordinary)
+        return np.linalg.qr(np.block([np.broadcast_to(others, (*last.shape, others.shape[1])), last[..., None]]))[0]
 
     def test(self, span: np.ndarray, critical: str) -> InvarianceTest:
         """Test that some residual in an orthonormal ``span`` is uncorrelated with the instruments."""
@@ -102,20 +106,60 @@ class RobustAndersonRubin(AndersonRubin):
 
     def statistic(self, residual: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and its gradient."""
-        half = self.scatter @ residual
-        moments = self.moments @ residual
-        solved = np.linalg.lstsq(np.einsum("iaj,a->ij", half, residual), moments, rcond=1e-12)[0]
-        return float(moments @ solved), 2 * (solved @ self.moments - solved @ (half @ solved))
+        values, gradients, _ = self._expand(residual[None], False)
+        return float(values[0]), gradients[0]
+
+    def _expand(self, residuals: np.ndarray, curvature: bool) -> tuple[np.ndarray, np.ndarray, Any]:
+        """Values, gradients and, if asked for, Hessians at a batch of residuals."""
+        k, width = self.moments.shape
+        half = (residuals @ self.scatter.reshape(-1, width).T).reshape(-1, k, width, k)
+        scatter = np.einsum("biaj,ba->bij", half, residuals)
+        # With fewer clusters than instruments S is singular, and g lies in its range.
+        scatter += 1e-14 * np.trace(scatter, axis1=1, axis2=2)[:, None, None] * np.eye(k)
+        moments = residuals @ self.moments.T
+        solved = np.linalg.solve(scatter, moments[..., None])[..., 0]
+        slopes = self.moments - np.einsum("biaj,bj->bia", half, solved)
+        values, gradients = (moments * solved).sum(1), 2 * np.einsum("bi,bia->ba", solved, slopes)
+        if not curvature:
+            return values, gradients, None
+        slopes -= np.einsum("biaj,bi->bja", half, solved)
+        bends = np.einsum("bajc,bj->bac", (solved @ self.scatter.reshape(k, -1)).reshape(-1, width, k, width), solved)
+        return values, gradients, 2 * (slopes.mT @ np.linalg.solve(scatter, slopes) - bends)
+
+    def _least(self, spans: np.ndarray) -> np.ndarray:
+        """The least statistic in each of a batch of spans, by Newton's method from the classical minimiser."""
+        size = spans.shape[2]
+        if size == 1:
+            return self._expand(spans[..., 0], False)[0]
+        points = np.linalg.svd(self.moments @ spans, full_matrices=False)[2][:, -1]
+        least, reach, active = np.full(len(spans), np.inf), np.full(len(spans), 0.5), np.arange(len(spans))
+        steps = np.zeros_like(points)
+        for _ in range(_NEWTON_STEPS):
+            trials, bases = points[active] + steps[active], spans[active]
+            trials /= np.linalg.norm(trials, axis=1, keepdims=True)
+            values, gradients, hessians = self._expand(np.einsum("baw,bw->ba", bases, trials), True)
+            # The statistic ignores a residual's length, so steps are taken at right angles to it.
+            along = trials[:, :, None] * trials[:, None, :]
+            tangents = bases @ (np.eye(size) - along)
+            bends, axes = np.linalg.eigh(tangents.mT @ hessians @ tangents + along)
+            pulls = np.einsum("ba,baw->bw", gradients, tangents @ axes)
+            newton = -pulls / abs(bends).clip(min=1e-12)  # downhill at a saddle too
+            better = values < least[active]
+            moved, failed = active[better], active[~better]
+            least[moved], points[moved] = values[better], trials[better]
+            steps[moved] = np.einsum("bvw,bw->bv", axes, newton)[better]
+            lengths = np.linalg.norm(steps, axis=1).clip(min=1e-300)
+            reach[moved], reach[failed] = (2 * reach[moved]).clip(max=0.5), lengths[failed] / 4
+            steps *= (reach / lengths).clip(max=1)[:, None]
+            settled = np.where(better, -(pulls * newton).sum(1) < 1e-10 * (1 + values), reach[active] < 1e-12)
+            if not len(active := active[~settled]):
+                break
+        return least
 
     def test(self, span: np.ndarray, critical: str) -> InvarianceTest:
-        def within(weights: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = self.statistic(span @ weights)
-            return value, gradient @ span
-
         if span.shape[1] > self.data.k:
             return InvarianceTest(0.0, 1.0)
-        start = np.linalg.svd(self.moments @ span)[2][-1]
-        statistic = within(start)[0] if len(start) == 1 else float(minimize(within, start, jac=True).fun)
+        statistic = float(self._least(span[None])[0])
         return InvarianceTest(statistic / self.data.k, float(chdtrc(self.data.k, statistic)))
 
     def conf_set(self, position: int, alpha: float, critical: str) -> Intervals:
@@ -129,22 +173,26 @@ class RobustAndersonRubin(AndersonRubin):
             data.sums_of_squares(coef)[1] / data.n * np.sum(path.directions[position] ** 2 / path.curvature(slack))
         )
 
-        def value(angle: float) -> float:
-            return float(coef[position] + 3 * variance**0.5 * math.tan(angle))
+        def value(angle: Any) -> Any:
+            return coef[position] + 3 * variance**0.5 * np.tan(angle)
 
-        def margin(angle: float) -> float:
-            return self.test(self.span(position, value(angle)), critical).p_value - alpha
+        def margins(angles: np.ndarray) -> np.ndarray:
+            step = max(1, _BATCH_CELLS // (data.k * self.moments.size))
+            batches = np.split(self.span(position, value(angles)), range(step, len(angles), step))
+            return chdtri(data.k, alpha) - np.concatenate([self._least(spans) for spans in batches])
 
         return [
-            (value(low) if low > -math.inf else low, value(high) if high < math.inf else high)
-            for low, high in _non_negative(margin, np.linspace(-1, 1, 201) * (math.pi / 2 - 1e-9))
+            (float(value(low)) if low > -math.inf else low, float(value(high)) if high < math.inf else high)
+            for low, high in _non_negative(margins, np.linspace(-1, 1, 201) * (math.pi / 2 - 1e-9))
         ]
 
 
-def _non_negative(function: Callable[[float], float], grid: np.ndarray) -> Intervals:
-    inside = [function(point) >= 0 for point in grid]
+def _non_negative(function: Callable[[np.ndarray], np.ndarray], grid: np.ndarray) -> Intervals:
+    inside = (function(grid) >= 0).tolist()
     ends = [
-        brentq(function, *points) for points, (a, b) in zip(pairwise(grid), pairwise(inside), strict=True) if a != b
+        brentq(lambda point: function(np.array([point]))[0], *points)
+        for points, (a, b) in zip(pairwise(grid), pairwise(inside), strict=True)
+        if a != b
     ]
     ends = [-math.inf] * inside[0] + ends + [math.inf] * inside[-1]
     return list(zip(ends[::2], ends[1::2], strict=True))
