@@ -3,18 +3,20 @@
 Each kernel matrix is ``F F' + E``. The remainder E is positive semidefinite, so it is negligible outside
 the rows whose diagonal entry is not: the stragglers. Products with the matrix are taken through F, and
 pair by pair among the stragglers. These are a few outliers when the kernel has low rank, and all rows
-when it has not.
+when it has not. A lone discrete column needs neither: its products are sums by category.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from pyro_invariance.penalties.groups import group_sums
 from pyro_invariance.penalties.kernels import KernelRows
 from pyro_invariance.penalties.landmarks import Landmarks
 from pyro_invariance.stats.chunks import chunk_rows
@@ -28,10 +30,15 @@ _PAIR_COST = 20  # of one pair of stragglers, in multiplications of features
 class _KernelMatrix:
     def __init__(self, rows: KernelRows) -> None:
         n = len(rows)
-        self.rows = rows
+        self.rows, self.categories = rows, None
+        self.whole = rows.gram(rows) if n <= _FEW_ROWS else None
         self.features = rows.codes.new_empty(n, 0)
         self.stragglers = rows.codes.new_ones(n, dtype=torch.bool)
-        if n > _FEW_ROWS and (landmarks := _cheapest_landmarks(rows)):
+        if self.whole is not None:
+            return
+        if (categories := rows.categories()) is not None:
+            self.categories, self.stragglers = categories, ~self.stragglers
+        elif landmarks := _cheapest_landmarks(rows):
             self.features = landmarks.features(rows)
             self.stragglers = 1 - torch.linalg.vector_norm(self.features, dim=1).square() > _TOLERANCE
         if (count := int(self.stragglers.sum())) > MAX_PAIRWISE_ROWS:
@@ -59,15 +66,29 @@ def _cheapest_landmarks(rows: KernelRows) -> Landmarks | None:
 
 def _multiply(matrices: Sequence[_KernelMatrix], weights: Tensor) -> Tensor:
     """The elementwise product of one or two kernel matrices, times ``weights`` (n, c)."""
+    if wholes := [matrix.whole for matrix in matrices if matrix.whole is not None]:
+        return reduce(torch.mul, wholes) @ weights
     stragglers = torch.stack([matrix.stragglers for matrix in matrices]).any(0).nonzero()[:, 0]
     rows = [matrix.rows[stragglers] for matrix in matrices]
     if len(stragglers) == len(weights):
         return _multiply_pairwise(rows, weights)
-    product = _multiply_low_rank([matrix.features for matrix in matrices], weights)
+    product = _multiply_factors(matrices, slice(None), weights)
     if len(stragglers):
-        counted = _multiply_low_rank([matrix.features[stragglers] for matrix in matrices], weights[stragglers])
+        counted = _multiply_factors(matrices, stragglers, weights[stragglers])
         product[stragglers] += _multiply_pairwise(rows, weights[stragglers]) - counted
     return product
+
+
+def _multiply_factors(matrices: Sequence[_KernelMatrix], rows: Tensor | slice, weights: Tensor) -> Tensor:
+    """Among these rows, and without the remainders E."""
+    features = [matrix.features[rows] for matrix in matrices if matrix.categories is None]
+    labels = [matrix.categories[rows] for matrix in matrices if matrix.categories is not None]
+    if not labels:
+        return _multiply_low_rank(features, weights)
+    cells, codes = reduce(lambda one, other: one * (other.max() + 1) + other, labels).unique(return_inverse=True)
+    (factor,) = features or [weights.new_ones(len(weights), 1)]
+    sums = (group_sums(factor * column[:, None], codes[:, None], len(cells)) for column in weights.T)
+    return torch.stack([(factor * one[codes]).sum(1) for one in sums], 1)
 
 
 def _multiply_low_rank(features: Sequence[Tensor], weights: Tensor) -> Tensor:

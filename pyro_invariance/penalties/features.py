@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -86,15 +85,27 @@ class BoundFeatures(BoundPenalty):
     def value(self, residual: Tensor, rows: Tensor | None) -> Tensor:
         if residual.device != self.features.device:
             self.to(residual.device)
-        if rows is None:
-            residual, features = self.adjusted(residual), self.features
-        else:
-            residual, features = residual.to(self.features.dtype), centred(self.features[rows])
-        standard = self.standardise(residual)
+        return self.statistic(
+            self.standardise(self.adjusted(residual) if rows is None else residual.to(self.features.dtype)), rows
+        )
+
+    def statistic(self, standard: Tensor, rows: Tensor | None) -> Tensor:
+        """The penalty of a standardised residual."""
+        features = self.features if rows is None else centred(self.features[rows])
         m = n_rows(features)
-        if self.unbiased:
-            return _u_statistic(standard, self.residual_features, features)
-        return total(self.cross_product, standard, features).square().sum() / m**2
+        if not self.unbiased:
+            return total(self.cross_product, standard, features).square().sum() / m**2
+
+        def sums(some: Tensor, other: Tensor) -> Tensor:
+            return with_lengths(self.residual_features(some)) @ with_lengths(other).T
+
+        return u_statistic(total(sums, standard, features), m)
+
+    def features_times(self, columns: Tensor) -> Tensor:
+        return self.features.T @ columns
+
+    def feature_variance(self) -> Tensor:
+        return self.features.square().sum() / self.n
 
     def linearise(self, residual: Tensor, changes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Moments m with ``|m|^2 = n * penalty``, and their Jacobian J as the residual gains columns of ``changes``.
@@ -107,11 +118,11 @@ class BoundFeatures(BoundPenalty):
         # The scale moves with the residual.
         shifts = (changes - standard.outer(bounded @ changes / (bounded @ standard))) * standard.std() / residual.std()
         slopes = (self.residual_features(standard + 1e-4) - self.residual_features(standard - 1e-4)) / 2e-4
-        jacobian = torch.cat([(self.features * slope[:, None]).T @ shifts for slope in slopes.T]) / self.n**0.5
+        jacobian = torch.cat([self.features_times(slope[:, None] * shifts) for slope in slopes.T]) / self.n**0.5
         means = slopes.T @ shifts / self.n
         spread = (shifts * slopes.square().sum(1, keepdim=True)).T @ shifts / self.n - means.T @ means
         moments = self.cross_product(standard, self.features).flatten() / self.n**0.5
-        return moments, jacobian, spread * self.features.square().sum() / self.n
+        return moments, jacobian, spread * self.feature_variance()
 
     def for_minibatches(self) -> BoundPenalty:
         twin = copy.copy(self)
@@ -122,15 +133,13 @@ class BoundFeatures(BoundPenalty):
         return 1 / self.n
 
 
-def _u_statistic(standard: Tensor, expand: Callable[[Tensor], Tensor], right: Matrix) -> Tensor:
-    """The squared covariance without the terms that pair a row with itself; ``right`` is centred."""
-    if (m := n_rows(right)) < 4:
+def u_statistic(both: Tensor, m: int) -> Tensor:
+    """The squared covariance without the terms that pair a row with itself.
+
+    ``both`` is the product over m rows of the two sides :func:`with_lengths`; the right one is centred.
+    """
+    if m < 4:
         raise ValueError(f"An unbiased penalty needs at least 4 rows, but got {m}. Drop the last minibatch.")
-
-    def sums(some: Tensor, other: Tensor) -> Tensor:
-        return with_lengths(expand(some)) @ with_lengths(other).T
-
-    both = total(sums, standard, right)
     mean = both[2:, 0] / m
     distances = torch.cat([(mean @ mean)[None], mean.new_ones(1), -2 * mean]) @ both  # |left - mean|^2
     pairs = both[2:, 2:].square().sum() - m / (m - 2) * distances[1] + distances[0] * both[0, 1] / ((m - 1) * (m - 2))

@@ -12,6 +12,7 @@ from pyro_invariance.inputs.dataset import answer_like, given_tensors, read_rows
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import require_choice, require_count
 from pyro_invariance.penalties.exact import ExactHSIC
+from pyro_invariance.penalties.groups import Indicators, group_shares, group_sums
 from pyro_invariance.penalties.kernels import KERNELS, KernelRows, bandwidth_pair
 from pyro_invariance.penalties.landmarks import Landmarks, centred_features
 from pyro_invariance.stats.chunks import chunk_rows
@@ -25,9 +26,9 @@ _MAX_RANK = 128
 def hsic(x: Any, y: Any, *, bandwidth: Any = None, kernel: str | tuple[str, str] = "auto") -> Tensor:
     """``tr(K H L H) / n^2``, where K and L are the kernel matrices of x and y and H centres.
 
-    The value is exact up to rounding, and differentiable once in both samples. No n x n matrix is formed.
-    Time is about linear in n for a few columns, and quadratic where a kernel matrix has no low rank
-    (many columns, or a narrow bandwidth).
+    The value is exact up to rounding, and differentiable once in both samples. Beyond 600 rows no n x n matrix is formed.
+    Time is about linear in n for one or two columns or a label, and quadratic where a kernel matrix has no low
+    rank (more columns, or a narrow bandwidth).
 
     Parameters
     ----------
@@ -62,8 +63,9 @@ def hsic_test(
     """Test that x and y are independent, given independent rows.
 
     The statistic is :func:`hsic` with each kernel cut to rank 128 at most, which can cost power but never
-    validity. Its null law is a gamma law with the exact mean and variance over all pairings of the rows.
-    With under 20 rows, or rare values on both sides, 999 permutations take its place.
+    validity; one side that is a lone discrete column keeps all its categories. The null law is a gamma law with
+    the exact mean and variance over all pairings of the rows. With under 20 rows, or rare values on both sides,
+    999 permutations take its place.
 
     Parameters
     ----------
@@ -81,6 +83,10 @@ def hsic_test(
     with torch.no_grad():
         sides = _kernel_rows(x, y, bandwidth, kernel, min_rows=4)
     n = len(sides[0])
+    count = 999 if permutations is None else require_count("permutations", permutations)
+    for labels, other in (sides[::-1], sides):
+        if (codes := labels.categories()) is not None and codes.max() >= _MAX_RANK:
+            return _test_by_category(other, codes[:, None], count, seed, smooth=permutations is None)
     if permutations is None and n >= _FEWEST_ROWS_FOR_GAMMA:
         landmarks = [Landmarks.of(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK) for rows in sides]
         step = chunk_rows(max(side.rank for side in landmarks), sides[0].codes.device)
@@ -88,9 +94,24 @@ def hsic_test(
         total, law = cross_product_and_law(reduce(torch.add, map(raw_sums, *chunks)), landmarks[0].rank)
         if not law.lumpy:
             return InvarianceTest(total / n**2, law.p_value(total))
-    count = 999 if permutations is None else require_count("permutations", permutations)
     left, right = (centred_features(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK) for rows in sides)
     return permutation_test(lambda rows: (rows.T @ right).square().sum() / n**2, left, count, resolve_seed(seed))
+
+
+def _test_by_category(rows: KernelRows, codes: Tensor, count: int, seed: int | None, smooth: bool) -> InvarianceTest:
+    n, size = len(rows), int(codes.max()) + 1
+    features, shares = (
+        centred_features(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK),
+        group_shares(codes.double(), size),
+    )
+    total, law = Indicators(torch.ones_like(shares), shares).product_and_law(
+        group_sums(features, codes, size), raw_sums(features)
+    )
+    if smooth and not law.lumpy:
+        return InvarianceTest(total / n**2, law.p_value(total))
+    return permutation_test(
+        lambda shuffled: group_sums(features, shuffled, size).square().sum() / n**2, codes, count, resolve_seed(seed)
+    )
 
 
 def _kernel_rows(x: Any, y: Any, bandwidth: Any, kernel: str | tuple[str, str], min_rows: int) -> list[KernelRows]:

@@ -13,6 +13,7 @@ from pyro_invariance.penalties.features import (
     BoundFeatures,
     FeaturePenalty,
 )
+from pyro_invariance.penalties.groups import BoundGroups, Indicators, count_categories, group_shares
 from pyro_invariance.penalties.kernels import KERNELS, bandwidth_pair
 from pyro_invariance.penalties.landmarks import stream_features
 from pyro_invariance.penalties.residual_kernel import (
@@ -57,7 +58,8 @@ class HSICPenalty(FeaturePenalty):
     unbiased : bool
         Return the U-statistic, for minibatches. It has mean zero under invariance and can be negative.
     max_rank : int
-        The most features of the instruments. Reaching it costs power, never validity.
+        The most features of the instruments. Reaching it costs power, never validity. Without controls, a lone
+        label column keeps all its categories, however many.
 
     Examples
     --------
@@ -85,6 +87,12 @@ class HSICPenalty(FeaturePenalty):
         self.max_rank = require_count("max_rank", max_rank)
 
     def _bind(self, instruments: Stream, controls: Stream | None, scale: float | None) -> _BoundHSIC:
+        if self.bandwidth[0] is not None:
+            scale = require_number("bandwidth", self.bandwidth[0]) / lattice(self.whiten)[0]
+        if (count := count_categories(instruments.sample)) > self.max_rank and controls is None:
+            shares = group_shares(instruments.values, count)
+            scales = (shares + _RIDGE * shares.max()).rsqrt() if self.whiten else torch.ones_like(shares)
+            return _GroupedHSIC(Indicators(scales, shares), self, instruments.values, None, scale)
         control_basis = None if controls is None else _smooth_functions(controls)
         features = stream_features(
             instruments,
@@ -95,16 +103,16 @@ class HSICPenalty(FeaturePenalty):
             widen=_WIDEN if self.whiten else 1.0,
             short_tails=self.whiten,
         )
-        if controls is not None:
-            rank = orthonormal_basis(instruments.design(), control_basis).shape[1]
-            require_free_instruments(instruments.sample.schema.names, rank)
+        if control_basis is not None:
+            schema = instruments.sample.schema
+            # The controls cannot determine a label that has more dummies than they have functions.
+            if all(len(levels or ()) <= control_basis.shape[1] + 1 for levels in schema.levels):
+                require_free_instruments(schema.names, orthonormal_basis(instruments.design(), control_basis).shape[1])
             features = project_out(features, control_basis)
         if self.whiten:
             covariance = cross(features, features) / n_rows(features)
             mixing = whitening(covariance, _RIDGE * float(torch.linalg.eigvalsh(covariance)[-1]))
             features = rowwise(lambda rows: (mixing.T @ rows.T).T, features, keep=True)
-        if self.bandwidth[0] is not None:
-            scale = require_number("bandwidth", self.bandwidth[0]) / lattice(self.whiten)[0]
         return _BoundHSIC(self, features, control_basis, scale)
 
 
@@ -156,4 +164,14 @@ class _BoundHSIC(BoundFeatures):
             leverage = rowwise(lambda rows: rows.square().sum(1, keepdim=True) + 1 / self.n, self.control_basis)
             left = project_out(centred(left), self.control_basis)
             statistic, law = studentised_product_and_law(left, self.features, leverage)
+        return InvarianceTest(statistic / self.n**2, law.p_value(statistic))
+
+
+class _GroupedHSIC(BoundGroups, _BoundHSIC):
+    def test_vector(self, residual: Tensor) -> InvarianceTest:
+        standard = self.standardise(self.adjusted(residual))
+        step = max(chunk_rows(len(self.nodes), standard.device), len(self.scales))
+        parts = self.residual_sums, lambda some, _: raw_sums(self.residual_features(some))
+        sums, gram = (total(in_steps(part, step), standard, self.features) for part in parts)
+        statistic, law = self.indicators.product_and_law(sums, gram)
         return InvarianceTest(statistic / self.n**2, law.p_value(statistic))

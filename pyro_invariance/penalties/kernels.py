@@ -16,6 +16,8 @@ from pyro_invariance.inputs.table import Table
 KERNELS = ("auto", "gaussian", "discrete")
 # exp() and products are many times slower near underflow, and anything this small is zero to us.
 SMALLEST_EXPONENT = -60.0
+# PyTorch's exp2() is up to three times faster than its exp().
+TO_BASE_TWO = math.log2(math.e)
 _BANDWIDTH_ROWS = 160
 
 
@@ -37,7 +39,7 @@ class KernelRows:
         return Placement.of(table, **options)(table.values)
 
     def __len__(self) -> int:
-        return len(self.codes)
+        return self.codes.shape[0]
 
     def __getitem__(self, rows: Tensor | slice) -> KernelRows:
         return KernelRows(self.coordinates[rows], self.codes[rows])
@@ -48,17 +50,23 @@ class KernelRows:
     def cpu(self) -> KernelRows:
         return KernelRows(self.coordinates.cpu(), self.codes.cpu())
 
+    def categories(self) -> Tensor | None:
+        """If these rows are a lone discrete column, the number of each one's category."""
+        lone = self.codes.shape[1] == 1 and not self.coordinates.shape[1]
+        return self.codes[:, 0].unique(return_inverse=True)[1] if lone else None
+
     def gram(self, other: KernelRows) -> Tensor:
         """The kernel between each of these rows and each of the other's."""
         exponent = self.codes.new_zeros(len(self), len(other))
         # Column by column, since expanding the square would cancel for far outliers.
-        for own, theirs in zip(self.coordinates.T, other.coordinates.T, strict=True):
+        for own, theirs in zip(self.coordinates.unbind(1), other.coordinates.unbind(1), strict=True):
             difference = own[:, None] - theirs
-            exponent.addcmul_(difference, difference, value=-0.5)
+            exponent.addcmul_(difference, difference, value=-0.5 * TO_BASE_TWO)
         q = self.codes.shape[1]
-        for own, theirs in zip(self.codes.T, other.codes.T, strict=True):
-            exponent.add_(own[:, None] != theirs, alpha=2 * math.log1p(-1 / q) if q > 1 else SMALLEST_EXPONENT)
-        return exponent.clamp_(min=SMALLEST_EXPONENT).exp_()
+        mismatch = TO_BASE_TWO * (2 * math.log1p(-1 / q) if q > 1 else SMALLEST_EXPONENT)
+        for own, theirs in zip(self.codes.unbind(1), other.codes.unbind(1), strict=True):
+            exponent.add_(own[:, None] != theirs, alpha=mismatch)
+        return exponent.clamp_(min=SMALLEST_EXPONENT * TO_BASE_TWO).exp2_()
 
     def representatives(self, count: int, extremes: bool = True) -> Tensor:
         """Numbers of about ``count`` rows that stand for all, rare categories included, centre first.
@@ -88,8 +96,9 @@ class KernelRows:
 class Placement:
     """The map from an argument's rows to :class:`KernelRows`."""
 
-    discrete: list[int]
-    continuous: list[int]
+    discrete: Tensor
+    continuous: Tensor
+    """Column numbers. A list would be copied to the device at each call."""
     centre: Tensor
     bandwidths: Tensor
     widen: float = 1.0
@@ -112,13 +121,14 @@ class Placement:
             or (kernel == "auto" and bandwidth is None and _at_most_two_values(column))
         ]
         continuous = sorted(set(range(values.shape[1])) - set(discrete))
-        values = values[:, continuous]
+        codes, numbers = (torch.tensor(part, dtype=torch.long, device=values.device) for part in (discrete, continuous))
+        values = values[:, numbers]
         if not continuous:
-            return cls(discrete, continuous, values.new_empty(0), values.new_empty(0))
+            return cls(codes, numbers, values.new_empty(0), values.new_empty(0))
         centre = values.median(0).values
         if bandwidth is None:
-            return cls(discrete, continuous, centre, _median_bandwidths(values - centre), widen, short_tails)
-        return cls(discrete, continuous, centre, _given_bandwidths(bandwidth, values))
+            return cls(codes, numbers, centre, _median_bandwidths(values - centre), widen, short_tails)
+        return cls(codes, numbers, centre, _given_bandwidths(bandwidth, values))
 
     def __call__(self, values: Tensor) -> KernelRows:
         scaled = (values[:, self.continuous] - self.centre) / self.bandwidths

@@ -14,6 +14,8 @@ from pyro_invariance.stats.chunks import chunk_rows
 from pyro_invariance.stats.projection import centred
 from pyro_invariance.stats.streams import Matrix, Stream, rowwise
 
+_MOST_HELD_ROWS = 1024
+
 
 class Landmarks:
     """Rows of a pool whose kernel spans it: added until no row loses over ``tolerance``, or to ``max_rank``."""
@@ -63,19 +65,21 @@ def stream_features(stream: Stream, *, tolerance: float, max_rank: int, **placem
 def _pivoted_cholesky(rows: KernelRows, tolerance: float, max_rank: int) -> tuple[Tensor, Tensor]:
     """The pivots and the upper Cholesky factor of their kernel matrix. Each step needs the last on the host."""
     # Preferring crowded places keeps isolated outliers from using up the rank.
-    crowding = rows[:: max(1, len(rows) // 32)].gram(rows).mean(0) + 0.02
+    crowding = rows[:: max(1, len(rows) // 32)].gram(rows).mean(0).numpy() + 0.02
     # Among equally good pivots take the most central, whatever the rounding.
-    crowding *= torch.linspace(1, 1 - 1e-6, len(rows), dtype=torch.float64, device="cpu")
-    lost = torch.ones_like(crowding)
-    factor = lost.new_empty(min(max_rank, len(rows)), len(rows))
+    crowding *= np.linspace(1, 1 - 1e-6, len(rows))
+    lost, factor = np.ones(len(rows)), np.empty((min(max_rank, len(rows)), len(rows)))
     pivots: list[int] = []
+    whole = None
     for rank in range(len(factor)):
-        pivot = int((torch.threshold(lost, tolerance, 0.0) * crowding).argmax())
-        if (remainder := float(lost[pivot])) <= tolerance:
+        pivot = int((lost * (lost > tolerance) * crowding).argmax())
+        if (remainder := lost[pivot]) <= tolerance:
             break
-        kernel = rows[pivot : pivot + 1].gram(rows)[0]
-        scale = remainder**-0.5
-        torch.addmv(kernel, factor[:rank].T, factor[:rank, pivot], beta=scale, alpha=-scale, out=factor[rank])
-        lost.addcmul_(factor[rank], factor[rank], value=-1)
+        # By now, single rows of a small kernel matrix have cost about as much as all of it would.
+        if rank == len(rows) ** 2 // 10_000 and len(rows) <= _MOST_HELD_ROWS:
+            whole = rows.gram(rows).numpy()
+        kernel = rows[pivot : pivot + 1].gram(rows).numpy()[0] if whole is None else whole[pivot]
+        factor[rank] = (kernel - factor[:rank, pivot] @ factor[:rank]) * remainder**-0.5
+        lost -= factor[rank] ** 2
         pivots.append(pivot)
-    return torch.tensor(pivots, device="cpu"), factor[: len(pivots), pivots].triu()
+    return torch.tensor(pivots, device="cpu"), torch.from_numpy(np.triu(factor[: len(pivots), pivots]))

@@ -13,6 +13,7 @@ from pyro_invariance.penalties.features import (
     FeaturePenalty,
     z_scores,
 )
+from pyro_invariance.penalties.groups import BoundGroups, Indicators, count_categories, group_shares
 from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.projection import (
     centred,
@@ -21,7 +22,9 @@ from pyro_invariance.stats.projection import (
     require_free_instruments,
     require_spare_rows,
 )
-from pyro_invariance.stats.streams import Stream, n_rows, rowwise
+from pyro_invariance.stats.streams import Matrix, Stream, n_rows, rowwise, total
+
+_MOST_DUMMIES = 32
 
 
 class MomentPenalty(FeaturePenalty):
@@ -53,21 +56,24 @@ class MomentPenalty(FeaturePenalty):
         self.robust = robust
 
     def _bind(self, instruments: Stream, controls: Stream | None, scale: float | None) -> _BoundMoments:
-        return _BoundMoments(self, instruments, controls, scale)
+        if (count := count_categories(instruments.sample)) > _MOST_DUMMIES and controls is None and not self.robust:
+            shares = group_shares(instruments.values, count)
+            indicators = Indicators(shares.rsqrt().nan_to_num(posinf=0.0), shares)
+            return _GroupedMoments(indicators, self, instruments.values, None, int(shares.count_nonzero()) - 1, scale)
+        control_basis = None if controls is None else orthonormal_basis(controls.design())
+        basis = orthonormal_basis(instruments.design(), control_basis)
+        require_free_instruments(instruments.sample.schema.names, basis.shape[1])
+        features = rowwise(partial(torch.mul, other=n_rows(basis) ** 0.5), basis)
+        return _BoundMoments(self, features, control_basis, basis.shape[1], scale)
 
 
 class _BoundMoments(BoundFeatures):
     def __init__(
-        self, penalty: MomentPenalty, instruments: Stream, controls: Stream | None, scale: float | None
+        self, penalty: MomentPenalty, features: Matrix, control_basis: Matrix | None, rank: int, scale: float | None
     ) -> None:
-        control_basis = None if controls is None else orthonormal_basis(controls.design())
-        basis = orthonormal_basis(instruments.design(), control_basis)
-        require_free_instruments(instruments.sample.schema.names, basis.shape[1])
-        super().__init__(
-            rowwise(partial(torch.mul, other=n_rows(basis) ** 0.5), basis), control_basis, penalty.unbiased
-        )
-        self.n_moments = basis.shape[1]
-        self.residual_df = self.n - self.n_moments - 1 - (0 if control_basis is None else control_basis.shape[1])
+        super().__init__(features, control_basis, penalty.unbiased)
+        self.n_moments = rank
+        self.residual_df = self.n - rank - 1 - (0 if control_basis is None else control_basis.shape[1])
         require_spare_rows(self.n, self.n - self.residual_df, "the instruments and controls")
         self.robust = penalty.robust
         self.scale = scale
@@ -83,10 +89,14 @@ class _BoundMoments(BoundFeatures):
 
     def test_vector(self, residual: Tensor) -> InvarianceTest:
         scores = z_scores(self.adjusted(residual), self.shards)
-        moments = cross(self.features, scores)
+        moments = total(self.cross_product, scores, self.features).flatten()
         if self.robust:
             products = rowwise(lambda rows, some: rows * some[:, None], self.features, scores)
             statistic = float(moments @ torch.linalg.pinv(cross(products, products), hermitian=True) @ moments)
         else:
             statistic = self.residual_df * float(moments @ moments) / self.n**2
         return InvarianceTest(statistic, float(chdtrc(self.n_moments, statistic)))
+
+
+class _GroupedMoments(BoundGroups, _BoundMoments):
+    pass

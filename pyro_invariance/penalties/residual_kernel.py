@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.penalties.features import z_scores
-from pyro_invariance.penalties.kernels import SMALLEST_EXPONENT
+from pyro_invariance.penalties.kernels import SMALLEST_EXPONENT, TO_BASE_TWO
 from pyro_invariance.stats.chunks import chunk_rows
 
 WHITENED_BANDWIDTH = 1.5
@@ -79,7 +79,7 @@ def whitening(covariance: Tensor, ridge: float) -> Tensor:
 
 def bumps(points: Tensor, nodes: Tensor) -> Tensor:
     """Shape (nodes, points)."""
-    return (points - nodes[:, None]).square().neg_().clamp_(min=SMALLEST_EXPONENT).exp_()
+    return (points - nodes[:, None]).square().mul_(-TO_BASE_TWO).clamp_(min=SMALLEST_EXPONENT * TO_BASE_TWO).exp2_()
 
 
 def _chunks(points: Tensor, nodes: Tensor, features: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -11,7 +11,7 @@ from scipy.special import chdtrc
 from torch import Tensor
 
 from pyro_invariance.inputs.seeding import permutations
-from pyro_invariance.stats.chunks import in_steps
+from pyro_invariance.stats.chunks import chunk_rows, in_steps
 from pyro_invariance.stats.projection import cross
 from pyro_invariance.stats.streams import Matrix, n_rows, rowwise, total
 
@@ -96,8 +96,8 @@ def with_lengths(features: Tensor) -> Tensor:
     return torch.cat([torch.ones_like(features.T[:1]), features.T.square().sum(0, True), features.T])
 
 
-def raw_sums(left: Tensor, right: Tensor) -> Tensor:
-    rows = torch.cat([with_lengths(left), with_lengths(right)])
+def raw_sums(*sides: Tensor) -> Tensor:
+    rows = torch.cat([with_lengths(side) for side in sides])
     return rows @ rows.T
 
 
@@ -116,31 +116,43 @@ def studentised_product_and_law(left: Matrix, right: Matrix, leverage: Matrix) -
     Both sides are residuals of a regression with the given ``leverage`` (n, 1). Moments that vary more than
     they would under independence are weighted down, or their noise would drown the others.
     """
-    n, step = n_rows(left), max(1, 2**20 // (left.shape[1] * right.shape[1]))
+    n, width = n_rows(left), left.shape[1] * right.shape[1]
     # The regression shrinks each row by its leverage, as in the HC2 covariance.
     stretched = rowwise(lambda rows, own: rows * (1 - own).clamp(min=1e-6).rsqrt(), left, leverage)
 
     def over_products(function: Callable[[Tensor], Tensor]) -> Tensor:
-        summed = in_steps(lambda some, other: function((some[:, :, None] * other[:, None, :]).flatten(1)), step)
-        return total(summed, stretched, right)
+        # These sums only shape the null law, so each few rows may be multiplied in float32.
+        def of_few(some: Tensor, other: Tensor) -> Tensor:
+            return function(_outer_products(some.float(), other.float())).double()
+
+        return total(in_steps(of_few, 8 * chunk_rows(width, left.device)), stretched, right)
 
     usual = torch.linalg.eigvalsh(cross(left, left))[-1] * torch.linalg.eigvalsh(cross(right, right))[-1] / n
     if usual <= 1e-12 * n:
         return 0.0, NullLaw(0.0, 0.0, 0.0)
-    variances, directions = torch.linalg.eigh(over_products(lambda rows: rows.T @ rows))
+    if isinstance(right, Tensor) and n < width:  # the rows' own Gram matrix is smaller, and has the same spectrum
+        products = _outer_products(stretched, right)
+        variances, axes = torch.linalg.eigh(products @ products.T)
+        directions = products.T @ axes * variances.clamp(min=1e-12 * usual).rsqrt()
+    else:
+        variances, directions = torch.linalg.eigh(over_products(lambda rows: rows.T @ rows))
     weights = (1 + variances / usual).reciprocal()
     directions = directions * weights.sqrt()
-    spectrum = variances * weights
+    spectrum, rounded = variances * weights, directions.float()
 
     def own_pairs(rows: Tensor) -> Tensor:
-        energy = (rows @ directions).square_()
+        energy = (rows @ rounded).square_().double()
         lengths = energy.sum(1)
-        return torch.stack([lengths @ lengths, lengths @ (3 * energy @ spectrum - 2 * lengths.square())])
+        return torch.stack([lengths @ lengths, lengths @ (3 * (energy @ spectrum) - 2 * lengths.square())])
 
     # Moments over random signs of the rows: a row paired with itself adds to the mean only.
     squares, cubes = (torch.stack([spectrum.square().sum(), spectrum.pow(3).sum()]) - over_products(own_pairs)).tolist()
     statistic = float((cross(left, right).flatten() @ directions).square().sum())
     return statistic, NullLaw(float(spectrum.sum()), 2 * squares, _skewness(squares, cubes))
+
+
+def _outer_products(left: Tensor, right: Tensor) -> Tensor:
+    return (left.contiguous()[:, :, None] * right.contiguous()[:, None, :]).flatten(1)
 
 
 def _skewness(sum_of_squares: float, sum_of_cubes: float) -> float:
