@@ -106,6 +106,11 @@ class Smoother:
     def __init__(self, gram: np.ndarray, roughness: np.ndarray, n: int) -> None:
         # C'C itself may be singular, as when an instrument has few values.
         self.n, self.unit = n, np.trace(gram) / (np.trace(roughness) or 1.0)
+        if not roughness.any() and np.count_nonzero(gram) == np.count_nonzero(counts := gram.diagonal()) == len(gram):
+            # The dummies of one label are an eigenbasis already.
+            self.rank = self.n_free = len(gram)
+            self.basis, self.stiffness = np.diag(counts**-0.5), np.zeros(len(gram))
+            return
         sizes, directions = np.linalg.eigh(gram + self.unit * roughness)
         whitening = directions[:, (kept := sizes > 1e-12 * sizes[-1])] / np.sqrt(sizes[kept])
         shares, rotation = np.linalg.eigh(whitening.T @ gram @ whitening)

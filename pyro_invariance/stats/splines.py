@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -11,8 +12,11 @@ from numpy.typing import ArrayLike
 from scipy.interpolate import BSpline
 from torch import Tensor
 
+# Kept apart from the bases, so that a pickle holds nothing of a device.
+_TABLES: WeakKeyDictionary[SplineBasis, dict[tuple[torch.device, int], list[Tensor]]] = WeakKeyDictionary()
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class SplineBasis:
     """The B-splines on increasing breakpoints, with the end knots repeated. They sum to one everywhere.
 
@@ -56,13 +60,20 @@ class SplineBasis:
     def size(self) -> int:
         return len(self.breakpoints) + self.degree - 1
 
+    def _tables(self, device: torch.device, derivative: int) -> list[Tensor]:
+        """The breakpoints and the derivative's pieces, copied to a device once."""
+        known = _TABLES.setdefault(self, {})
+        if (device, derivative) not in known:
+            pieces = np.polynomial.polynomial.polyder(self.pieces, derivative, axis=1)
+            known[device, derivative] = [torch.as_tensor(part, device=device) for part in (self.breakpoints, pieces)]
+        return known[device, derivative]
+
     def local(self, x: Tensor, derivative: int = 0) -> tuple[Tensor, Tensor]:
         """Numbers and float64 values of the splines alive at each of n points, both (n, degree + 1)."""
-        breaks = torch.as_tensor(self.breakpoints, device=x.device)
+        breaks, table = self._tables(x.device, derivative)
         x = x.to(torch.float64).contiguous()
         piece = torch.bucketize(x, breaks[:-1], right=True) + (x > breaks[-1])
         offset = (x - breaks[(piece - 1).clamp_min(0)])[:, None]
-        table = torch.as_tensor(np.polynomial.polynomial.polyder(self.pieces, derivative, axis=1), device=x.device)
         *lower, values = (coefficients.index_select(0, piece) for coefficients in table.unbind(1))
         for coefficients in reversed(lower):
             values = torch.addcmul(coefficients, values, offset)

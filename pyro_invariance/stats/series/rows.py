@@ -130,6 +130,7 @@ class LaggedRows(Rows):
         mean = first.new_tensor((self.factor @ left).T @ (self.factor @ right) / self.n).reshape(-1, 1)
         window, slots = self.hac_lags + 1, self._slots(self.hac_lags)
         total, recent, done = mean.new_zeros(len(mean), len(mean)), mean.new_zeros(len(mean), window), 0
+        times = torch.as_tensor(slots, device=self.device)
 
         def add(terms: Tensor) -> Tensor:
             """Count the windows that end at these terms, and return the last window's."""
@@ -143,9 +144,8 @@ class LaggedRows(Rows):
         for rows, chunk in self.chunks():
             terms = ((first @ chunk.T)[:, None] * (second @ chunk.T)).flatten(0, 1)
             terms.addmm_(mean, chunk.T[:1], alpha=-1)  # the intercept's column is zero in unusable rows
-            places = slots[rows] - done
-            if (span := int(places[-1]) + 1) > len(places):
-                terms = terms.new_zeros(len(mean), span).index_copy_(1, torch.tensor(places, device=self.device), terms)
+            if (span := int(slots[rows][-1]) - done + 1) > len(chunk):
+                terms = terms.new_zeros(len(mean), span).index_copy_(1, times[rows] - done, terms)
             recent, done = add(terms), done + span
         add(torch.zeros_like(recent))
         return (total / window).cpu().numpy()

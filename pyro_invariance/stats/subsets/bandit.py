@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from pyro_invariance.inputs.labels import Labels
@@ -53,6 +52,8 @@ class Overlap(NamedTuple):
 
 def estimate_propensities(design: Tensor, actions: Labels, environments: Labels) -> Tensor:
     """The probability of each action taken, by multinomial logistic regression within its environment."""
+    from sklearn.linear_model import LogisticRegression  # slow to import
+
     propensities = design.new_ones(len(design))
     for rows in environments.rows():
         features = standard_features(design[rows])[:, 1:].cpu().numpy()

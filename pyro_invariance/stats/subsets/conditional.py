@@ -13,8 +13,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from torch import Tensor
 
 from pyro_invariance.inputs.labels import MIN_ENVIRONMENT_ROWS, Labels
@@ -95,6 +93,9 @@ def compare_environments(design: Tensor, fitted: Tensor, response: Tensor, envir
 
 def _membership(design: Tensor, environments: Labels, indicators: Tensor) -> Tensor:
     """Out-of-fold probabilities of the environments, from the covariates' levels and spreads."""
+    from sklearn.linear_model import LogisticRegression  # slow to import
+    from sklearn.model_selection import StratifiedKFold, cross_val_predict
+
     if not design.shape[1]:
         return indicators.mean(0)
     tamed = design.clamp(-4, 4)

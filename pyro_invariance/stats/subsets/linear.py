@@ -62,12 +62,12 @@ class LinearSets:
 
     def _equal_spread(self, fits: Fits, among: Tensor) -> np.ndarray:
         """Brown and Forsythe's test: an analysis of variance of the distances from each environment's median."""
-        sums = []
+        sums, chosen = [], among.nonzero()[:, 0]
         for environment in self.moments.environments:
-            weights = environment.scattered(fits.index, environment.own_weights(fits))[among]
+            weights = environment.scattered(fits.index, environment.own_weights(fits))[chosen]
             parts = weights.split(chunk_rows(environment.n // 4, weights.device) // 4)
-            sums.append(np.hstack([_distances((part @ environment.columns).cpu().numpy()) for part in parts]))
-        means, squares = np.stack(sums, 1)
+            sums.append(torch.hstack([_distances(part @ environment.columns) for part in parts]))
+        means, squares = torch.stack(sums, 1).cpu().numpy()
         between = (self.sizes * (means - (self.sizes * means).sum(0) / self.n) ** 2).sum(0)
         within, count = (self.sizes * (squares - means**2)).sum(0), len(self.sizes)
         # The floor keeps rounding from deciding when all distances are equal.
@@ -159,9 +159,13 @@ class LinearSets:
         return torch.stack(torch.stack(ends).aminmax(dim=0), 1).cpu().numpy()
 
 
-def _distances(residuals: np.ndarray) -> np.ndarray:
+def _distances(residuals: Tensor) -> Tensor:
     """The mean distance of each row's entries from their median, and the mean square of it. Overwrites the rows."""
     n = residuals.shape[1]
-    residuals.partition(n // 2, axis=1)  # several times faster than the median of PyTorch or NumPy
-    residuals -= (residuals[:, : (n + 1) // 2].max(1, keepdims=True) + residuals[:, n // 2, None]) / 2
-    return np.stack([np.abs(residuals, out=residuals).mean(1), np.vecdot(residuals, residuals) / n])
+    if not residuals.is_cpu:
+        residuals -= residuals.sort().values[:, (n - 1) // 2 : n // 2 + 1].mean(1, keepdim=True)
+        return torch.stack([residuals.abs().mean(1), residuals.square().mean(1)])
+    rows = residuals.numpy()
+    rows.partition(n // 2, axis=1)  # several times faster than the median of PyTorch or NumPy
+    rows -= (rows[:, : (n + 1) // 2].max(1, keepdims=True) + rows[:, n // 2, None]) / 2
+    return torch.from_numpy(np.stack([np.abs(rows, out=rows).mean(1), np.vecdot(rows, rows) / n]))
