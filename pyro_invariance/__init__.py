@@ -7,6 +7,7 @@ from pyro_invariance.estimators.kclass import KClass
 from pyro_invariance.estimators.kinetics import CausalKinetiX, KineticModel
 from pyro_invariance.estimators.nile import NILE
 from pyro_invariance.estimators.pulse import PULSE
+from pyro_invariance.estimators.scoring import worst_environment_error, worst_environment_scorer
 from pyro_invariance.estimators.subsets.gof import CausalGOF, causal_gof
 from pyro_invariance.estimators.subsets.policy import InvariantPolicy
 from pyro_invariance.estimators.subsets.sets import InvariantSets
@@ -73,5 +74,7 @@ __all__ = [
     "identify_var",
     "invariance_factor",
     "plot_risk",
+    "worst_environment_error",
+    "worst_environment_scorer",
     "zoo",
 ]

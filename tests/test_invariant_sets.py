@@ -1,6 +1,7 @@
 import itertools
 import pickle
 
+import causalicp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -71,7 +72,6 @@ def test_a_column_held_fixed_in_one_environment_costs_a_degree_of_freedom(rng):
 
 
 def test_the_residual_test_reproduces_causalicp(blanket):
-    causalicp = pytest.importorskip("causalicp")
     X, y, e = blanket
     peer = causalicp.fit([np.column_stack([X, y])[e == name] for name in range(3)], 5)
     model = inv.InvariantSets(test="residual").fit(X, y, e)

@@ -1,6 +1,7 @@
 import pickle
 import warnings
 
+import linearmodels
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -87,7 +88,6 @@ def test_shuffled_series_with_gaps_match_the_definition(seed, count, bandwidth):
 @METHODS
 @pytest.mark.parametrize("weighting", ["efficient", "2sls"])
 def test_agrees_with_linearmodels_over_several_chunks(method, weighting):
-    linearmodels = pytest.importorskip("linearmodels")
     X, y, instruments = draw(VARModel.random(1, 2, order=2, feedback=True, seed=1), 40_000)
     model = TimeSeriesIV(method, 2, weighting=weighting).fit(X, y, instruments)
     depth = len(y) - model.n_rows_

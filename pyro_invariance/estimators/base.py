@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
+from typing import Any
+
 import numpy as np
 from sklearn.base import BaseEstimator
 
@@ -9,6 +12,13 @@ from pyro_invariance.inputs.dataset import Dataset
 
 
 class Estimator(BaseEstimator):
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Let scikit-learn route what says where the rows came from to ``fit``, without being asked to."""
+        taken = inspect.signature(cls.fit).parameters if hasattr(cls, "fit") else {}
+        requests = {name: True for name in ("instruments", "controls", "environments") if name in taken}
+        setattr(cls, f"_{cls.__name__}__metadata_request__fit", requests)
+        super().__init_subclass__(**options)
+
     def _forget(self) -> None:
         """Drop the last fit, so that nothing of it outlives a refit or a failure."""
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("__")]:

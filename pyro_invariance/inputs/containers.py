@@ -6,7 +6,8 @@ import numbers
 import re
 import unicodedata
 import warnings
-from collections.abc import Hashable, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
@@ -46,6 +47,8 @@ def _read_container(data: Any, argument: str, like: Schema | None) -> Table:
 
 def column_names(data: Any, argument: str) -> list[str]:
     """The names under which ``data[name]`` gives a column."""
+    if nw.dependencies.is_pandas_dataframe(data):
+        _require_distinct(data.columns, argument)
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if not isinstance(frame, nw.DataFrame | Mapping):
         raise ValueError(f"{argument} must be a dict or table of named columns, but got {type(data).__name__}.")
@@ -92,12 +95,18 @@ def _read_plain_numbers(data: Any, argument: str) -> Table | None:
         names, types = [data.name], [data.dtype]
     else:
         return None
-    if len(set(names)) < len(names) or not all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in types):
+    _require_distinct(names, argument)
+    if not all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in types):
         return None
     table = _read_array(data.to_numpy(types[0] if len(set(types)) == 1 else np.float64), argument)
     named = any(isinstance(name, str) and name for name in names)
     schema = Schema(tuple(map(str, names)), table.schema.levels, named=True) if named else table.schema
     return Table(argument, table.cells, schema, data.index)
+
+
+def _require_distinct(names: Iterable[Hashable], argument: str) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"{argument} has several columns named {listed(repeated)}. Rename or drop all but one.")
 
 
 def _read_columns(columns: Mapping[Any, Any], argument: str, like: Schema | None) -> Table:
@@ -199,7 +208,9 @@ def _read_objects(cells: np.ndarray, argument: str, name: str, categorical: bool
     if categorical or not all(isinstance(label, numbers.Real | Decimal | np.bool_) for label in distinct):
         levels = tuple(sorted(distinct, key=label_order))
         if not categorical and argument not in _GROUPINGS:
-            _refuse_ambiguous_labels(levels, where)
+            _refuse_false_labels(levels, where)
+        if not categorical and argument != "clusters":  # those are often case-sensitive codes
+            _refuse_respellings(levels, where)
     codes: dict[Any, Any] = {label: label if levels is None else i for i, label in enumerate(levels or distinct)}
     by_cell = {cell: float(codes.get(label, np.nan)) for cell, label in cleaned.items()}
     values = np.fromiter(map(by_cell.__getitem__, cells), dtype=np.float64, count=len(cells))
@@ -213,7 +224,7 @@ def _clean(cell: Hashable) -> Hashable:
     return None if type(cell).__name__ == "NAType" or cell != cell else cell
 
 
-def _refuse_ambiguous_labels(levels: Levels, where: str) -> None:
+def _refuse_false_labels(levels: Levels, where: str) -> None:
     if any(hasattr(label, "isoformat") or hasattr(label, "total_seconds") for label in levels):
         raise ValueError(f"{where} holds dates or times. Convert them to numbers, such as days since a start.")
     numeric = [label for label in levels if not isinstance(label, bool) and _NUMBER_AS_TEXT.fullmatch(str(label))]
@@ -222,9 +233,12 @@ def _refuse_ambiguous_labels(levels: Levels, where: str) -> None:
             f"{where} is text that holds numbers ({listed(numeric, 3)}). Convert it to numbers (mind decimal "
             "commas and markers of missing values), or give it a categorical type if these are labels."
         )
+
+
+def _refuse_respellings(levels: Levels, where: str) -> None:
     spellings: dict[str, Hashable] = {}
-    for label in levels:
-        if (other := spellings.setdefault(str(label).casefold().rstrip("."), label)) != label:
+    for label in (label for label in levels if isinstance(label, str)):
+        if (other := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
             raise ValueError(
                 f"{where} has the labels {other!r} and {label!r}, which look like one label. Use one spelling, "
                 "or give the column a categorical type if they are different categories."

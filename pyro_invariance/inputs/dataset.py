@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.inputs.containers import common_index, read_table, require_equal_lengths
-from pyro_invariance.inputs.settings import Device, require_choice
+from pyro_invariance.inputs.settings import Device, require_choice, require_known
 from pyro_invariance.inputs.shards import ALONE, Shards
 from pyro_invariance.inputs.table import Schema, Table, listed
 
@@ -144,10 +144,17 @@ class Dataset:
         **extras: Any,
     ) -> Dataset:
         """With a process ``group``, each process passes its own rows, and all get the same columns or error."""
-        required, optional = {"X": X, "y": y, "instruments": instruments}, {"controls": controls, **extras}
+        required = {"X": X, "y": y, "instruments": instruments}
         with Shards(group).failing_together():
+            names = _column_names(controls, y)
+            optional = {"controls": None if names else controls, **extras}
             tables, dropped = read_fit_rows(required, optional, missing, device, MIN_ROWS if group is None else 1)
         shards, tables = Shards(group).agree(tables)
+        if names:
+            require_known("controls", names, tables["X"].schema.names, "column of X")
+            if set(names) == set(tables["X"].schema.names):
+                raise ValueError("controls names every column of X. Leave at least one as a predictor.")
+            tables["X"], tables["controls"] = tables["X"].split(names)
         response = response_column(tables["y"], shards)
         require_varying_instruments(tables["instruments"], shards)
         extras = {name: tables[name] for name in extras if name in tables}
@@ -198,8 +205,18 @@ class Dataset:
         return [name for schema in self.schemas.values() for name in schema.design_names]
 
 
+def _column_names(controls: Any, y: Any) -> list[str]:
+    """The names that ``controls`` lists, unless it is data. A list with a label for each row is data."""
+    if isinstance(controls, str):
+        return [controls]
+    is_text = isinstance(controls, list | tuple) and all(isinstance(name, str) for name in controls)
+    return list(controls) if is_text and len(set(controls)) == len(controls) < len(read_table(y, "y")) else []
+
+
 def read_design(X: Any, controls: Any, schemas: Mapping[str, Schema]) -> Tensor:
     """New rows, in the columns of :meth:`Dataset.design`."""
+    if controls is None and "controls" in schemas and (whole := schemas["controls"].within):
+        X, controls = read_rows({"X": X}, like={"X": whole}, min_rows=1)[0]["X"].split(schemas["controls"].names)
     if (controls is None) == ("controls" in schemas):
         fitted = f"the controls {listed(schemas['controls'].names)}" if controls is None else "no controls"
         raise ValueError(f"The model was fitted with {fitted}. Call predict with the same.")

@@ -36,6 +36,8 @@ class Schema:
     named: bool = False
     row_shape: tuple[int, ...] | None = None
     """The shape of one row where that is not a vector (an image)."""
+    within: Schema | None = None
+    """For controls that were named among X's columns: the schema of that X."""
 
     @property
     def given_names(self) -> tuple[str, ...]:
@@ -100,6 +102,17 @@ class Table:
                 values[:, column] = codes
                 kept[column] = tuple(levels[int(code)] for code in present.tolist())
         return Table(self.argument, values, replace(self.schema, levels=tuple(kept)))
+
+    def split(self, names: Sequence[str]) -> tuple[Table, Table]:
+        """The other columns, and the named ones as controls."""
+        own, chosen = self.schema, [self.schema.names.index(name) for name in names]
+
+        def part(argument: str, columns: list[int], within: Schema | None) -> Table:
+            names, levels = tuple(own.names[i] for i in columns), tuple(own.levels[i] for i in columns)
+            return Table(argument, self.cells[:, columns], Schema(names, levels, own.named, within=within), self.index)
+
+        others = [column for column in range(len(own.names)) if column not in chosen]
+        return part(self.argument, others, None), part("controls", chosen, own)
 
     def groups(self) -> Tensor:
         """For each row, the number of its combination of values."""
