@@ -74,7 +74,7 @@ CASES = {
     "HSICX": Case(inv.HSICX("linear", progress=False), *CONTROLLED, tolerance=1e-3),
     "NILE": Case(inv.NILE(), {"X": X, "y": "confounded", "instruments": ["a", "site"]}, tolerance=1e-4),
     "TimeSeriesIV": Case(
-        inv.TimeSeriesIV(instrument_lags=2, instrument_delay=1),
+        inv.TimeSeriesIV(instrument_lags=2, instrument_delay=0),
         {"X": X, "y": "lagged", "instruments": ["a", "site"], "time": "day"},
         ("X", "y", "time"),
     ),

@@ -6,23 +6,18 @@ import math
 import warnings
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-import torch
-from scipy.special import ndtr
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
 
 from pyro_invariance.estimators.curves import CurveEstimator
 from pyro_invariance.inputs.dataset import Dataset, answer_like, read_rows
 from pyro_invariance.inputs.settings import Device, require_count, require_number
 from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary, describe_rows, summarise
-from pyro_invariance.stats.additive import AdditiveSplines, Smoother
-from pyro_invariance.stats.chunks import chunk_rows, in_steps
-from pyro_invariance.stats.null_law import InvarianceTest
+from pyro_invariance.stats.additive import AdditiveSplines
 from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, NotIdentifiedWarning, NotInvariantWarning, Status
 from pyro_invariance.stats.projection import require_full_rank
-from pyro_invariance.stats.streams import Streams, total, working_sample
+from pyro_invariance.stats.spline_path import SplinePath
+from pyro_invariance.stats.streams import Streams, working_sample
 from pyro_invariance.stats.weight_search import edge_of_acceptance
 
 if TYPE_CHECKING:
@@ -107,16 +102,16 @@ class NILE(CurveEstimator):
         splines, of_instruments = map(AdditiveSplines.of, data.tables, sizes, [data.shards] * 2)
         rows = Streams.of(data, working_sample(data))
         require_full_rank(rows.design(), data.design_names)
-        family = _Family(rows, splines, of_instruments, self.smoothing, self.instrument_smoothing)
-        status, slack = self._search(family)
-        coefficients = family.solve(slack)
-        test = family.test(coefficients)
-        self.splines_, self.spline_coef_, self.ordinary_spline_coef_ = splines, coefficients, family.solve(1.0)
+        path = SplinePath(rows, splines, of_instruments, self.smoothing, self.instrument_smoothing)
+        status, slack = self._search(path)
+        coefficients = path.solve(slack)
+        test = path.test(coefficients)
+        self.splines_, self.spline_coef_, self.ordinary_spline_coef_ = splines, coefficients, path.solve(1.0)
         self.status_, self.statistic_, self.p_value_ = status, test.statistic, test.p_value
         self.weight_ = 1 / slack - 1 if self.weight == "auto" else float(self.weight)
-        self.smoothing_ = family.smoothing_at(slack) / (slack or 1.0)
-        self.instrument_smoothing_, self.instrument_p_values_ = family.instrument_smoothing, family.relevance()
-        self.intercept_, self.n_rows_ = family.mean, family.n
+        self.smoothing_ = path.smoothing_at(slack) / (slack or 1.0)
+        self.instrument_smoothing_, self.instrument_p_values_ = path.instrument_smoothing, path.relevance()
+        self.intercept_, self.n_rows_ = path.mean, path.n
         self._remember_columns(data)
         if status == "rejected":
             warnings.warn(f"{MEANINGS[status]} A nearly invariant fit was kept.", NotInvariantWarning, stacklevel=2)
@@ -124,18 +119,18 @@ class NILE(CurveEstimator):
             warnings.warn(self._unmoved(), NotIdentifiedWarning, stacklevel=2)
         return self
 
-    def _search(self, family: _Family) -> tuple[Status, float]:
+    def _search(self, path: SplinePath) -> tuple[Status, float]:
         """The status and the slack, which is ``1 / (1 + weight)``."""
         if self.weight != "auto":
             return "fixed", 1 / (1 + float(self.weight))
 
         def p_value(slack: float) -> float:
-            return family.test(family.solve(slack)).p_value
+            return path.test(path.solve(slack)).p_value
 
         if (ordinary := p_value(1.0)) >= self.alpha:
             return "unconstrained", 1.0
         if (best := p_value(_LEAST_SLACK)) < self.alpha:
-            return "rejected", min(1.0, _FALLBACK_ROWS / family.n)
+            return "rejected", min(1.0, _FALLBACK_ROWS / path.n)
         bracket = (1.0, ordinary), (_LEAST_SLACK, best)
         return "invariant", edge_of_acceptance(p_value, *bracket, alpha=self.alpha, tolerance=1e-6, steps=60)
 
@@ -177,67 +172,3 @@ class NILE(CurveEstimator):
             for label, coefficients in (("NILE", self.spline_coef_), ("ordinary fit", self.ordinary_spline_coef_))
         }
         return plot_curve(name, grid, curves, support, None, ax)
-
-
-class _Family:
-    """The fits at every weight, from one pass over the rows. A residual is a combination of ``[B, y]``."""
-
-    def __init__(
-        self,
-        rows: Streams,
-        splines: AdditiveSplines,
-        of_instruments: AdditiveSplines,
-        smoothing: float | str,
-        instrument_smoothing: float | str,
-    ) -> None:
-        self.n, self.mean = rows.shards.n_rows(rows.response), float(rows.shards.mean(rows.response))
-        self.splines, k = splines, splines.size + 1
-
-        def products(x: Tensor, y: Tensor, a: Tensor) -> Tensor:
-            columns = torch.cat([splines.matrix(x), y[:, None] - self.mean, of_instruments.matrix(a)], 1)
-            return columns.T @ columns
-
-        summed = in_steps(products, chunk_rows((k + of_instruments.size) // 4, rows.response.device))
-        sums = total(summed, rows.predictors.values, rows.response, rows.instruments.values).cpu().numpy()
-        self.gram, self.cross, self.roughness = sums[:k, :k], sums[k:, :k], splines.roughness()
-        self.smoother = Smoother(sums[k:, k:], of_instruments.roughness(), self.n)
-        if self.smoother.n_free + splines.n_free >= self.n:
-            raise ValueError(f"Too few rows: the lines and categories of X and the instruments use up all {self.n}.")
-        self.is_smoothing_scaled = smoothing == "auto"
-        squares = self.gram[-1, -1]
-        if smoothing == "auto":
-            smoothing = Smoother(self.gram[:-1, :-1], self.roughness, self.n).tune(self.gram[:-1, -1], squares)
-        if instrument_smoothing == "auto":
-            instrument_smoothing = self.smoother.tune(self.cross[:, -1], squares)
-        self.smoothing, self.instrument_smoothing = float(smoothing), float(instrument_smoothing)
-        self.shrinkage = self.smoother.shrinkage(self.instrument_smoothing)
-        self.scores = self.smoother.scores(self.cross)
-        smoothed = self.shrinkage[:, None] * self.scores
-        self.smoothed_gram = smoothed.T @ smoothed
-
-    def smoothing_at(self, slack: float) -> float:
-        """The factor of the roughness, once the objective is divided by ``1 + weight``."""
-        return self.smoothing if self.is_smoothing_scaled or slack == 0 else self.smoothing * slack
-
-    def solve(self, slack: float) -> np.ndarray:
-        gram = slack * self.gram + (1 - slack) * self.smoothed_gram
-        system = gram[:-1, :-1] + self.smoothing_at(slack) * self.roughness
-        if slack == 0 and self.smoother.rank < self.splines.n_free:
-            raise ValueError("The instruments are too few for weight=inf to determine the fit. Use a finite weight.")
-        return np.linalg.solve(system, gram[:-1, -1])
-
-    def test(self, coefficients: np.ndarray) -> InvarianceTest:
-        """``(|P r|^2 - s2 tr P^2) / (s2 sqrt(2 tr P^4))`` against the normal law, with s2 the variance of r - P r."""
-        residual = np.append(-coefficients, 1.0)
-        squares, nu = (self.scores @ residual) ** 2, self.shrinkage
-        rest = residual @ self.gram @ residual - squares @ (nu * (2 - nu))
-        variance = max(rest, 1e-10 * self.gram[-1, -1]) / (self.n - 1)  # an exact fit leaves only rounding error
-        statistic = float((squares @ nu**2 / variance - nu @ nu) / math.sqrt(2 * np.sum(nu**4)))
-        return InvarianceTest(statistic, float(ndtr(-statistic)))
-
-    def relevance(self) -> np.ndarray:
-        lines = self.splines.lines()
-        lines -= np.outer(self.splines.constant(), self.splines.constant() @ self.gram[:-1, :-1] @ lines / self.n)
-        totals = np.sum(lines * (self.gram[:-1, :-1] @ lines), 0)
-        crosses = (self.cross[:, :-1] @ lines).T
-        return np.array([self.smoother.p_value(*sums) for sums in zip(crosses, totals, strict=True)])

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from pyro_invariance.stats.outcomes import Status
 from pyro_invariance.stats.weight_search import edge_of_acceptance
-from pyro_invariance.training.confounding import Confounding, least_strength
+from pyro_invariance.training.guided import guided_fit
 from pyro_invariance.training.holdout import Holdout
 from pyro_invariance.training.path import Candidate, Path
 from pyro_invariance.training.posterior import Posterior
 from pyro_invariance.training.problem import Objective, Problem
-from pyro_invariance.training.solvers import FullBatch, Solver
+from pyro_invariance.training.solvers import Solver
 
 _RESTARTS = 4
 _DROWNING = 1.1
@@ -99,7 +99,9 @@ class Search:
             return Outcome(last, "fixed" if last.converged or self.solver.epochs else "not_converged")
         passes = ordinary.p_value >= self.alpha
         if self.goal == "causal" or not passes:
-            self.guided = self._guided_fit(ordinary)
+            self.guided = guided_fit(
+                self.path, ordinary, self.alpha, self._least if self.goal == "prediction" else math.inf
+            )
         if self.guided and self.guided.p_value >= self.alpha:
             outcome = Outcome(self.guided, "unconstrained" if passes else "invariant")
         else:
@@ -111,32 +113,6 @@ class Search:
         if not outcome.chosen.converged and (outcome.status != "invariant" or self.goal == "causal"):
             return replace(outcome, status="not_converged")
         return outcome
-
-    def _guided_fit(self, ordinary: Candidate) -> Candidate | None:
-        """The fit of a flexible function under the loss that forgives smooth confounding, where that applies."""
-        problem, path, n = self.problem, self.path, len(self.problem)
-        if not (problem.bound.is_omnibus and problem.is_flexible and problem.loss is None):
-            return None
-        if not isinstance(self.solver, FullBatch) or ordinary.p_value == 1.0:
-            return None
-        if (confounding := Confounding.of(problem, ordinary.parameters)) is None:
-            return None
-        # For prediction the plain loss, with half its usual say, decides what the instruments leave open.
-        say = 0.5 / (self._least * path.reference) if self.goal == "prediction" else 0.0
-        path.surrogate = lambda r, strength: confounding.loss(r) + say * strength * problem.mean_loss(r)
-        fit = path.fit(least_strength(n), self._rehearsed(confounding, ordinary.parameters))
-        if fit.p_value < self.alpha:
-            fit = path.fit(4 * fit.strength, fit.parameters)
-        path.surrogate = None
-        return None if path.is_inflated(fit) else fit
-
-    def _rehearsed(self, confounding: Confounding, start: Tensor) -> Tensor:
-        """With many rows, a start from which few passes over all of them are needed."""
-        if (pilot := self.problem.pilot) is None or confounding.on_pilot is None:
-            return start
-        strength = least_strength(len(pilot))
-        objective = Objective(pilot, 1.0, strength, self.path.decay / len(pilot), strength, confounding.on_pilot.loss)
-        return self.problem.shards.first(self.solver.minimise(objective, start, self._report)[0])
 
     def _search_plain_path(self, ordinary: Candidate) -> Outcome:
         path = self.path

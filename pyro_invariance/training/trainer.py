@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -21,18 +20,17 @@ from pyro_invariance.inputs.settings import (
     as_names,
     require_choice,
     require_count,
-    require_known,
     require_number,
 )
 from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.inputs.table import listed
 from pyro_invariance.penalties.base import Penalty
 from pyro_invariance.penalties.independence import HSICPenalty
-from pyro_invariance.scm.model import SCM, require_scm
-from pyro_invariance.scm.structural import StructuralFunction
-from pyro_invariance.stats.outcomes import NotConvergedWarning, NotIdentifiedWarning, NotInvariantWarning
+from pyro_invariance.scm.model import SCM
 from pyro_invariance.stats.streams import working_sample
-from pyro_invariance.training.fit import Fit, PathPoint
+from pyro_invariance.training.conclusion import conclude
+from pyro_invariance.training.fit import Fit
+from pyro_invariance.training.mechanism import mechanism_of
 from pyro_invariance.training.problem import Loss, Parameters, Problem
 from pyro_invariance.training.raw_units import standardised_layers
 from pyro_invariance.training.regressor import Regressor
@@ -40,11 +38,6 @@ from pyro_invariance.training.search import Outcome, Search
 from pyro_invariance.training.solvers import FullBatch, Solver, Stepwise
 
 PROGRESS_DELAY = 3.0
-_WARNINGS = {
-    "rejected": NotInvariantWarning,
-    "not_converged": NotConvergedWarning,
-    "interrupted": NotConvergedWarning,
-}
 
 
 @dataclass
@@ -52,7 +45,9 @@ class Trainer:
     """Among the models that a penalty's test accepts, find the one that predicts best.
 
     It minimises ``loss / loss of a constant + weight * penalty`` for growing weights, each fit starting
-    from the last, and returns the fit with the least weight that the test accepts.
+    from the last, and returns the fit with the least weight that the test accepts. :class:`HSICPenalty` asks
+    for more: its test is lenient in any one direction, so the weight has a floor, and a flexible function is
+    fitted under a loss that allows for smooth confounding.
 
     Parameters
     ----------
@@ -180,7 +175,7 @@ class Trainer:
             with torch.no_grad():
                 model.intercept += problem.residual_and_intercept()[1]
         params = {name: value.detach().clone() for name, value in model.network.named_parameters()}
-        return _conclude(model, params, search, outcome, data)
+        return conclude(model, params, search, outcome, data)
 
     def fit_scm(
         self,
@@ -210,7 +205,7 @@ class Trainer:
         shards, instruments, controls = Shards(self.process_group), as_names(instruments), as_names(controls)
         with self._isolated(shards):
             with shards.failing_together():
-                function = self._structural_function(scm, column_names(data, "data"), response, instruments, controls)
+                function = mechanism_of(scm, self.device, column_names(data, "data"), response, instruments, controls)
             X, a, w = ({name: data[name] for name in names} for names in (function.predictors, instruments, controls))
             y, device = {response: data[response]}, scm.program.device
             rows = Dataset.read(X, y, a, w or None, missing=self.missing, device=device, group=self.process_group)
@@ -223,20 +218,7 @@ class Trainer:
             with standardised_layers(problem, scm.program.modules) if rescale else nullcontext():
                 search, outcome = self._search(problem, self.goal or "causal")
         function.freeze()
-        return _conclude(function, function.named_values(), search, outcome, rows)
-
-    def _structural_function(
-        self, scm: SCM, available: list[str], response: str, instruments: list[str], controls: list[str]
-    ) -> StructuralFunction:
-        require_scm(scm)
-        device = scm.program.device
-        if self.device is not None and torch.empty(0, device=self.device).device != device:
-            raise ValueError(f"The SCM runs on {device}, not on {self.device}. Build it with SCM(..., device=...).")
-        require_known("response", [response], scm.observed, "observed site")
-        require_known("data", [response, *instruments, *controls], available, "column")
-        function = StructuralFunction(scm, response, available, controls)
-        _require_roles(function, instruments, controls)
-        return function
+        return conclude(function, function.named_values(), search, outcome, rows)
 
     @contextmanager
     def _isolated(self, shards: Shards) -> Iterator[None]:
@@ -287,53 +269,3 @@ def _take_first(tensors: list[Tensor], shards: Shards) -> None:
         if len(set(shards.gather(len(parameters)))) > 1:
             raise ValueError("The processes passed models of different sizes. Build the same one in each.")
         parameters.write(shards.first(parameters.read()))
-
-
-def _require_roles(function: StructuralFunction, instruments: list[str], controls: list[str]) -> None:
-    response = function.response
-    if direct := [name for name in instruments if name in (response, *function.predictors, *controls)]:
-        raise ValueError(
-            f"The instrument {direct[0]!r} enters the equation of {response!r}, but an instrument may act on it "
-            "only through its parents. Name it under controls=, or remove it from the equation."
-        )
-    if idle := [name for name in controls if name not in function.controls]:
-        raise ValueError(f"The control {idle[0]!r} is no parent of {response!r}. Add it to that site's mean.")
-    if not function.predictors:
-        raise ValueError(f"{response!r} has no observed parent in the data besides the controls: nothing to learn.")
-
-
-def _conclude(model: nn.Module, params: Mapping[str, Tensor], search: Search, outcome: Outcome, data: Dataset) -> Fit:
-    path, chosen, problem = search.path, outcome.chosen, search.problem
-    notes = [outcome.reason] if outcome.reason else []
-    notes += ["The nearest fit was kept."] * (outcome.status == "rejected")
-    unknowns = min(len(data.predictors.schema.design_names), len(problem.parameters))
-    equations = problem.bound.n_moments
-    if search.goal == "causal" and equations is not None and (equations < unknowns or problem.is_network):
-        notes.append(
-            f"But {equations} linear moment(s) cannot identify this function: the fit is the most predictive "
-            "one that meets them, not the causal one. Use HSICPenalty or more instruments."
-        )
-        warnings.warn(notes[-1].removeprefix("But "), NotIdentifiedWarning, stacklevel=3)
-    points = [PathPoint(path.user_weight(c.strength), c.loss, c.penalty, c.p_value) for c in path.candidates]
-    fit = Fit(
-        model=model,
-        status=outcome.status,
-        p_value=chosen.p_value,
-        weight=path.user_weight(chosen.strength) if outcome.status != "fixed" else float(search.weight or 0.0),
-        loss=chosen.loss,
-        penalty=chosen.penalty,
-        path=tuple(sorted(points)),
-        params=params,
-        goal=search.goal,
-        alpha=search.alpha,
-        weight_decay=path.decay,
-        holdout_p_value=search.holdout_p_value,
-        n_rows=len(problem),
-        n_dropped=data.dropped,
-        penalty_name=type(problem.penalty).__name__,
-        schemas=data.schemas,
-        notes=tuple(notes),
-    )
-    if fit.status in _WARNINGS:
-        warnings.warn(fit.conclusion, _WARNINGS[fit.status], stacklevel=3)
-    return fit

@@ -16,10 +16,11 @@ from pyro_invariance.estimators.curves import CurveEstimator, typical_rows
 from pyro_invariance.estimators.hsicx import inversion
 from pyro_invariance.estimators.hsicx import phi as classes
 from pyro_invariance.estimators.hsicx.effects import CausalFunction, Effect
+from pyro_invariance.estimators.linear import position_of
 from pyro_invariance.inputs.containers import read_table
 from pyro_invariance.inputs.dataset import Dataset, answer_like, read_design, read_rows
 from pyro_invariance.inputs.seeding import resolve_seed, seeded
-from pyro_invariance.inputs.settings import Device, require_choice, require_known, require_number
+from pyro_invariance.inputs.settings import Device, require_choice, require_number
 from pyro_invariance.inputs.table import Table
 from pyro_invariance.penalties.independence import HSICPenalty
 from pyro_invariance.report.figures import plot_curve
@@ -202,7 +203,7 @@ class HSICX(CurveEstimator):
             raise ValueError(f"X0 has {len(before)} rows but X1 has {len(after)}. Pass as many, or a single row.")
         return Effect(*(answer_like(part, X0, X1) for part in self._causal().differences(before, after, alpha)))
 
-    def conf_set(self, name: str | None = None, alpha: float = 0.05) -> Intervals:
+    def conf_set(self, name: str | int | None = None, alpha: float = 0.05) -> Intervals:
         """The values of a causal coefficient whose residual passes the test, for some values of the others.
 
         A list of intervals, which may be empty or unbounded. It stays valid however weak the instruments are.
@@ -213,9 +214,11 @@ class HSICX(CurveEstimator):
         if not hasattr(self, "coef_"):
             raise ValueError("A network has no coefficients to give a set for. Use effect(X0, X1).")
         names, data = list(self.coef_names_), self._data_
-        name = names[0] if name is None and len(names) == 1 else str(name)
-        require_known("name", [name], names, "coefficient")
-        bound, design, position = HSICPenalty().bind(data.instruments, data.controls), data.design(), names.index(name)
+        bound, design, position = (
+            HSICPenalty().bind(data.instruments, data.controls),
+            data.design(),
+            position_of(name, names),
+        )
         with torch.no_grad():
             features = design if self.phi == "linear" else self.model_[0](design)  # type: ignore[index]
             residual = data.response - self.model_(design)

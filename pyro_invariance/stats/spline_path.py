@@ -1,0 +1,80 @@
+"""Penalised spline regression at every weight of a smoothed moment penalty."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from scipy.special import ndtr
+from torch import Tensor
+
+from pyro_invariance.stats.additive import AdditiveSplines, Smoother
+from pyro_invariance.stats.chunks import chunk_rows, in_steps
+from pyro_invariance.stats.null_law import InvarianceTest
+from pyro_invariance.stats.streams import Streams, total
+
+
+class SplinePath:
+    """The fits at every weight, from one pass over the rows. A residual is a combination of ``[B, y]``."""
+
+    def __init__(
+        self,
+        rows: Streams,
+        splines: AdditiveSplines,
+        of_instruments: AdditiveSplines,
+        smoothing: float | str,
+        instrument_smoothing: float | str,
+    ) -> None:
+        self.n, self.mean = rows.shards.n_rows(rows.response), float(rows.shards.mean(rows.response))
+        self.splines, k = splines, splines.size + 1
+
+        def products(x: Tensor, y: Tensor, a: Tensor) -> Tensor:
+            columns = torch.cat([splines.matrix(x), y[:, None] - self.mean, of_instruments.matrix(a)], 1)
+            return columns.T @ columns
+
+        summed = in_steps(products, chunk_rows((k + of_instruments.size) // 4, rows.response.device))
+        sums = total(summed, rows.predictors.values, rows.response, rows.instruments.values).cpu().numpy()
+        self.gram, self.cross, self.roughness = sums[:k, :k], sums[k:, :k], splines.roughness()
+        self.smoother = Smoother(sums[k:, k:], of_instruments.roughness(), self.n)
+        if self.smoother.n_free + splines.n_free >= self.n:
+            raise ValueError(f"Too few rows: the lines and categories of X and the instruments use up all {self.n}.")
+        self.is_smoothing_scaled = smoothing == "auto"
+        squares = self.gram[-1, -1]
+        if smoothing == "auto":
+            smoothing = Smoother(self.gram[:-1, :-1], self.roughness, self.n).tune(self.gram[:-1, -1], squares)
+        if instrument_smoothing == "auto":
+            instrument_smoothing = self.smoother.tune(self.cross[:, -1], squares)
+        self.smoothing, self.instrument_smoothing = float(smoothing), float(instrument_smoothing)
+        self.shrinkage = self.smoother.shrinkage(self.instrument_smoothing)
+        self.scores = self.smoother.scores(self.cross)
+        smoothed = self.shrinkage[:, None] * self.scores
+        self.smoothed_gram = smoothed.T @ smoothed
+
+    def smoothing_at(self, slack: float) -> float:
+        """The factor of the roughness, once the objective is divided by ``1 + weight``."""
+        return self.smoothing if self.is_smoothing_scaled or slack == 0 else self.smoothing * slack
+
+    def solve(self, slack: float) -> np.ndarray:
+        gram = slack * self.gram + (1 - slack) * self.smoothed_gram
+        system = gram[:-1, :-1] + self.smoothing_at(slack) * self.roughness
+        if slack == 0 and self.smoother.rank < self.splines.n_free:
+            raise ValueError("The instruments are too few for weight=inf to determine the fit. Use a finite weight.")
+        return np.linalg.solve(system, gram[:-1, -1])
+
+    def test(self, coefficients: np.ndarray) -> InvarianceTest:
+        """``(|P r|^2 - s2 tr P^2) / (s2 sqrt(2 tr P^4))`` against the normal law, with s2 the variance of r - P r."""
+        residual = np.append(-coefficients, 1.0)
+        squares, nu = (self.scores @ residual) ** 2, self.shrinkage
+        rest = residual @ self.gram @ residual - squares @ (nu * (2 - nu))
+        variance = max(rest, 1e-10 * self.gram[-1, -1]) / (self.n - 1)  # an exact fit leaves only rounding error
+        statistic = float((squares @ nu**2 / variance - nu @ nu) / math.sqrt(2 * np.sum(nu**4)))
+        return InvarianceTest(statistic, float(ndtr(-statistic)))
+
+    def relevance(self) -> np.ndarray:
+        """For each column of X, the p-value of the instruments having no effect on its mean."""
+        lines = self.splines.lines()
+        lines -= np.outer(self.splines.constant(), self.splines.constant() @ self.gram[:-1, :-1] @ lines / self.n)
+        totals = np.sum(lines * (self.gram[:-1, :-1] @ lines), 0)
+        crosses = (self.cross[:, :-1] @ lines).T
+        return np.array([self.smoother.p_value(*sums) for sums in zip(crosses, totals, strict=True)])
