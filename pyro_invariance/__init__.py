@@ -16,8 +16,11 @@ from pyro_invariance.penalties.base import BoundPenalty, Penalty
 from pyro_invariance.penalties.hsic import hsic, hsic_test
 from pyro_invariance.penalties.independence import HSICPenalty
 from pyro_invariance.penalties.moment import MomentPenalty
+from pyro_invariance.report.coefficients import plot_conf_sets
 from pyro_invariance.report.figures import plot_risk
+from pyro_invariance.report.residuals import plot_residuals
 from pyro_invariance.scm.factor import invariance_factor
+from pyro_invariance.scm.figure import plot_graph
 from pyro_invariance.scm.identify import Identification, identify
 from pyro_invariance.scm.interventions import Mechanism
 from pyro_invariance.scm.model import SCM
@@ -73,6 +76,9 @@ __all__ = [
     "identify",
     "identify_var",
     "invariance_factor",
+    "plot_conf_sets",
+    "plot_graph",
+    "plot_residuals",
     "plot_risk",
     "worst_environment_error",
     "worst_environment_scorer",

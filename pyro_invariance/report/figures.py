@@ -11,14 +11,32 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def given_or_new(ax: Axes | None) -> Axes:
+_WIDE_RANGE = 30
+
+
+def given_or_new(ax: Axes | None, inches: tuple[float, float] = (6.4, 4)) -> Axes:
     if ax is not None:
         return ax
     try:
         import matplotlib.pyplot as plt
     except ImportError as error:
         raise ImportError("Figures need matplotlib: pip install matplotlib") from error
-    return plt.subplots(figsize=(6.4, 4), layout="constrained")[1]
+    return plt.subplots(figsize=inches, layout="constrained")[1]
+
+
+def require_named(argument: str, entries: Any, example: str) -> None:
+    if not isinstance(entries, Mapping) or not entries:
+        raise ValueError(
+            f"{argument} must be a dict with a label for each entry, such as {example}, but got {entries!r}."
+        )
+
+
+def cut_p_values(p_values: Any, alpha: float) -> tuple[np.ndarray, str]:
+    """The p-values as a logarithmic axis can show them, and that axis's label."""
+    floor = alpha * 1e-6
+    return np.maximum(p_values, floor), "p-value of invariance" + f" (cut at {floor:g})" * bool(
+        np.min(p_values) < floor
+    )
 
 
 def plot_risk(
@@ -28,7 +46,26 @@ def plot_risk(
     xlabel: str = "intervention strength",
     ax: Axes | None = None,
 ) -> Axes:
-    """Risk against the strength of an intervention, for several named results of :meth:`SCM.risk`."""
+    """Risk against the strength of an intervention, for several named results of :meth:`SCM.risk`.
+
+    Each result has one intervention for each strength. The axis is logarithmic if the risks differ over 30-fold.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> from pyro_invariance import SCM, zoo
+    >>> scm, levels = SCM(zoo.underidentified_linear, hidden=["H"]), [0, 2, 4]
+    >>> risk = scm.risk(lambda X: 1.5 * X[:, 0], "Y", ["X1"], [{"A": level} for level in levels])
+    >>> plot_risk(levels, {"causal function": risk}, ax=Figure().subplots()).lines[0].get_ydata().round()
+    array([3., 3., 3.])
+    """
+    require_named("risks", risks, '{"my model": scm.risk(...)}')
+    for name, risk in risks.items():
+        if len(risk.values) != len(strengths):
+            raise ValueError(
+                f"strengths has {len(strengths)} values, but risks[{name!r}] has {len(risk.values)} interventions. "
+                "Pass one strength for each."
+            )
     ax = given_or_new(ax)
     lines = [ax.plot(strengths, risk.values, marker="o", markersize=4)[0] for risk in risks.values()]
     legend = ax.legend(lines, [f"{name} (worst {risk.worst:.3g})" for name, risk in risks.items()])
@@ -36,7 +73,11 @@ def plot_risk(
         text.set_parse_math(False)
     ax.set_xlabel(xlabel, parse_math=False)
     ax.set_ylabel("risk")
-    ax.set_ylim(bottom=min(0, ax.get_ylim()[0]))
+    values = np.concatenate([risk.values for risk in risks.values()])
+    if values.max() > _WIDE_RANGE * values.min() > 0:
+        ax.set_yscale("log")  # or one model that fails would hide the differences between the others
+    else:
+        ax.set_ylim(bottom=min(0, ax.get_ylim()[0]))
     return ax
 
 
@@ -47,13 +88,16 @@ def plot_trade_off(
     alpha: float,
     ax: Axes | None,
 ) -> Axes:
-    """Prediction against invariance along a path of fits; ``chosen`` is a loss and a p-value."""
+    """Prediction against invariance along a path from the ordinary fit; ``chosen`` is a loss and a p-value."""
     ax = given_or_new(ax)
-    floor = alpha * 1e-6
+    shown, label = cut_p_values([*p_values, chosen[1]], alpha)
     ax.axhspan(alpha, 1, color="tab:green", alpha=0.12, label=f"accepted at level {alpha:g}")
-    ax.plot(losses, np.maximum(p_values, floor), marker="o", markersize=4, label="fits, by growing weight")
-    ax.plot(chosen[0], max(chosen[1], floor), "*", color="tab:red", markersize=14, label="returned")
-    ax.set(xlabel="prediction loss", ylabel=f"p-value of invariance (cut at {floor:g})", yscale="log")
+    # Dotted, since nothing is known between two fits.
+    ax.plot(losses, shown[:-1], "o:", markersize=4, label="fits, by growing weight")
+    ax.plot(losses[0], shown[0], "s", color="0.2", markersize=11, fillstyle="none", label="ordinary fit")
+    ax.plot(chosen[0], shown[-1], "*", color="tab:red", markersize=14, label="returned")
+    ax.set(xlabel="prediction loss", ylabel=label, yscale="log")
+    ax.set_ylim(bottom=min(alpha / 3, ax.get_ylim()[0]))
     ax.legend()
     return ax
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pyro_invariance.report.figures import given_or_new
+from pyro_invariance.report.figures import cut_p_values, given_or_new
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,14 +18,14 @@ def plot_sets(
 ) -> Axes:
     """The p-values of some sets, the first at the top, with the returned ones marked."""
     ax = given_or_new(ax)
-    floor, rows = alpha * 1e-6, np.arange(len(names))
-    shown, marked = np.maximum(p_values, floor), np.array(chosen)
+    shown, label = cut_p_values(p_values, alpha)
+    rows, marked = np.arange(len(names)), np.array(chosen)
     ax.axvspan(alpha, 1, color="tab:green", alpha=0.12, label=f"accepted at level {alpha:g}")
     ax.plot(shown, rows, "o", markersize=5)
     if marked.any():
         ax.plot(shown[marked], rows[marked], "*", color="tab:red", markersize=14, label="returned")
     ax.set_yticks(rows, names, parse_math=False)
-    ax.set(xlabel=f"p-value of invariance (cut at {floor:g})", xscale="log", ylim=(len(names) - 0.5, -0.5))
+    ax.set(xlabel=label, xscale="log", ylim=(len(names) - 0.5, -0.5))
     ax.grid(axis="y", alpha=0.3)
     ax.legend()
     return ax
