@@ -34,7 +34,7 @@ from pyro_invariance.stats.series.staircase import VARIdentification, identify_v
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "HSICX",

@@ -47,13 +47,14 @@ class Fit:
     p_value, loss, penalty : float
         Of ``model``, on the training rows.
     weight : float
-        ``model`` minimises ``loss / loss of a constant + weight * penalty``, plus any weight decay.
+        ``model`` minimises ``loss / loss of a constant + weight * penalty``, plus any weight decay. Where
+        a flexible function was fitted with allowance for confounding, the weight is relative to that loss.
     path : tuple of PathPoint
         Every fit made, by weight.
     params : dict
         The trained parameters by name.
     holdout_p_value : float or None
-        For a network: the test, on held-out rows, of a fit to the other rows.
+        For a network that might memorise: the test, on held-out rows, of a fit to the other rows.
     """
 
     model: nn.Module
