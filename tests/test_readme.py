@@ -1,16 +1,54 @@
+"""The README and the manual. A ``python`` block runs; a ``py`` block is a fragment."""
+
 import re
 from pathlib import Path
 
+import matplotlib.pyplot as plt
+import pytest
+
+import pyro_invariance as inv
+
 ROOT = Path(__file__).parents[1]
-README = (ROOT / "README.md").read_text()
+PAGES = sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
+
+
+def read(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def run(page):
+    names = {}
+    for block in re.finditer(r"^```python\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE):
+        lines_before = block.string[: block.start(1)].count("\n")
+        exec(compile("\n" * lines_before + block[1], ROOT / page, "exec"), names)
+        plt.close("all")
+    return names
+
+
+def links(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", read(page))
+    return {((ROOT / page).parent / target).resolve() for target in targets}
 
 
 def test_the_example_beats_the_causal_function():
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", README, re.DOTALL)[1], names)
+    names = run("README.md")
     assert names["fit"].status == "invariant"
     assert names["risk"].worst < 3.5
 
 
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python\n" in read(page)])
+def test_the_code_of_a_page_runs(page):
+    run(page)
+
+
 def test_ci_runs_the_readmes_test_command():
-    assert re.search(r"^.*pytest$", README, re.MULTILINE)[0] in (ROOT / ".ci/run").read_text()
+    assert re.search(r"^.*pytest$", read("README.md"), re.MULTILINE)[0] in read(".ci/run")
+
+
+def test_the_readmes_links_lead_somewhere():
+    assert [path for path in links("README.md") if not path.exists()] == []
+
+
+def test_the_api_reference_has_every_public_name():
+    documented = re.findall(r"^\.\. auto\w+:: (?:pyro_invariance\.)?(\w+)", read("docs/api.rst"), re.MULTILINE)
+    assert sorted(documented) == sorted(inv.__all__)

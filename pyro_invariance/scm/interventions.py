@@ -25,7 +25,7 @@ Interventions = Mapping[str, Sequence[Any]]
 class Mechanism:
     """A new structural equation for a site, such as a policy.
 
-    ``fn`` gets the values of ``parents``, in that order and each of shape (n, *event), and returns the
+    ``fn`` gets the values of ``parents``, in that order and each of shape ``(n, *event)``, and returns the
     site's values or a distribution to draw them from. Parents must come before the site in the model.
     """
 

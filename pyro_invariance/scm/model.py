@@ -129,7 +129,7 @@ class SCM:
 
         Each value is one of:
 
-        - a number or tensor, which is broadcast to (n, *event): a hard intervention;
+        - a number or tensor, which is broadcast to ``(n, *event)``: a hard intervention;
         - a distribution, drawn independently for each row;
         - a function of the site's natural value, such as the shift ``lambda a: a + 3``;
         - a :class:`Mechanism`, a new equation.
