@@ -9,7 +9,7 @@ import pyro_invariance
 project = "pyro_invariance"
 release = pyro_invariance.__version__
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
-smartquotes = False  # quoted settings are code
+smartquotes_action = "D"  # dashes only: quoted settings are code
 html_theme = "furo"
 html_title = f"{project} {release}"
 html_show_copyright = False

@@ -100,4 +100,5 @@ def _draw_summaries(ax: Axes, x: np.ndarray, y: np.ndarray, groups: list[np.ndar
     low, high = min(deciles.min(), means.min()), max(deciles.max(), means.max())
     if high > low:
         ax.set_ylim(np.clip(ax.get_ylim(), 1.6 * low - 0.6 * high, 1.6 * high - 0.6 * low).tolist())
-    ax.legend([mean, spread[0]], ["mean ± 2 standard errors", "10% and 90% quantiles"], loc="upper center", fontsize="small")
+    labels = ["mean ± 2 standard errors", "10% and 90% quantiles"]
+    ax.legend([mean, spread[0]], labels, loc="upper center", fontsize="small")
