@@ -8,7 +8,7 @@ from timing import duration, header, options, row
 
 import pyro_invariance as inv
 
-SEEDS = range(7000, 7040)
+SEEDS = range(8000, 8040)
 
 
 def demo_design(n):

@@ -163,3 +163,19 @@ def test_pyro_draws_the_quasi_posterior(method):
     (estimate,), _, (upper,) = inv.HSICX("linear", "causal").fit(x, y, a).effect(torch.zeros(1), torch.ones(1))
     assert float(draws.mean()) == pytest.approx(float(estimate), abs=0.04)
     assert 1.96 * float(draws.std()) == pytest.approx(float(upper - estimate), rel=0.25)
+
+
+def test_strong_two_point_confounding_does_not_trap_the_search():
+    a, _, _, h, e, _, f, _ = np.random.default_rng(1).normal(size=(8, 1500))
+    x = a + 2 * np.sign(h) + 0.3 * e
+    model = inv.HSICX(goal="causal").fit(x, np.tanh(x) + 2 * np.sign(h) + 0.3 * f, a)
+    assert np.mean((model.predict(x) - np.tanh(x)) ** 2) < 0.1
+
+
+def test_a_child_of_the_response_gets_its_most_predictive_invariant_weight(rng):
+    a, h, e, f, g = rng.normal(size=(5, 8000))
+    x = a + h + e / 2
+    y = np.sin(x) + x + h + f
+    model = inv.HSICX(progress=False).fit(np.c_[x, y + g], y, a)
+    slope = np.mean(model.predict(np.c_[x, y + g + 0.1]) - model.predict(np.c_[x, y + g])) / 0.1
+    assert slope == pytest.approx(2 / 3, abs=0.04)  # given the first stage's residual too, it would be 0.55

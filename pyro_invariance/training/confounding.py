@@ -43,6 +43,7 @@ class Confounding:
     root: Matrix
     """L, with ``(K / noise + I)^-1 = I - L L'``."""
     noise: float
+    n_moved: int
     on_pilot: Confounding | None = None
 
     @classmethod
@@ -61,7 +62,7 @@ class Confounding:
             moved = held.bound.moves(columns)
         except ValueError:
             return None  # a rare instrument does not vary in the sample
-        if not 0 < moved.sum() <= _MOST_MOVED:
+        if not 0 < (count := int(moved.sum())) <= _MOST_MOVED:
             return None
         features = _Features(held.rows, moved)
         left_alone = _left_alone(held.rows, moved)
@@ -81,12 +82,17 @@ class Confounding:
         noise *= float(residual.var())
         mixing = _root_mixing(factor)
         if problem.pilot is None:
-            return cls(factor @ mixing, noise)
+            return cls(factor @ mixing, noise, count)
         axes = scales[:, None] * mixing / mixing.norm(dim=0)
         whole = rowwise(lambda *rows: torch.cat(features.groups(*rows)[1:], 1) @ axes, *_arguments(problem.rows))
         whole = project_out(centred(whole), _left_alone(problem.rows, moved))
         whole_mixing = _root_mixing(whole)
-        return cls(rowwise(lambda rows: rows @ whole_mixing, whole, keep=True), noise, cls(factor @ mixing, noise))
+        return cls(
+            rowwise(lambda rows: rows @ whole_mixing, whole, keep=True),
+            noise,
+            count,
+            cls(factor @ mixing, noise, count),
+        )
 
     def loss(self, residual: Tensor) -> Tensor:
         """The quadratic form per row; for a matrix of residuals, between each pair of its columns."""

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from torch import Tensor
+
+from pyro_invariance.penalties.features import BoundFeatures
+from pyro_invariance.stats.projection import cross
 from pyro_invariance.training.confounding import Confounding, least_strength
 from pyro_invariance.training.path import Candidate, Path
 from pyro_invariance.training.problem import Objective
 from pyro_invariance.training.solvers import FullBatch
+
+NEAR_MISS = 0.02
+"""A p-value below this share of the level is a clear rejection."""
 
 
 def guided_fit(path: Path, ordinary: Candidate, alpha: float, plain_strength: float) -> Candidate | None:
@@ -28,8 +35,32 @@ def guided_fit(path: Path, ordinary: Candidate, alpha: float, plain_strength: fl
     path.surrogate = lambda residual, strength: (
         confounding.loss(residual) + say * strength * problem.mean_loss(residual)
     )
-    fit = path.fit(least_strength(len(problem)), start)
+    strength = least_strength(len(problem))
+    fit = path.fit(strength, start)
     if fit.p_value < alpha:
-        fit = path.fit(4 * fit.strength, fit.parameters)
+        second = path.fit(strength, _mean_independent(path, confounding, ordinary))
+        fit = min(fit, second, key=lambda other: other.penalty)
+    if NEAR_MISS * alpha <= fit.p_value < alpha:
+        fit = path.fit(4 * strength, fit.parameters)
     path.surrogate = None
-    return None if path.is_inflated(fit) else fit
+    if path.is_inflated(fit):
+        return None
+    if say and confounding.n_moved > 1 and fit.p_value >= alpha:
+        # Several moved predictors can have invariant combinations, and only the plain loss finds the best of those.
+        plain = path.fit(plain_strength, fit.parameters)
+        return plain if plain.p_value >= alpha and plain.loss < fit.loss else fit
+    return fit
+
+
+def _mean_independent(path: Path, confounding: Confounding, ordinary: Candidate) -> Tensor:
+    """A start from a convex problem. Under strong confounding, the ordinary fit is a local minimum of HSIC."""
+    problem, n = path.problem, len(path.problem)
+    bound = problem.bound
+    assert isinstance(bound, BoundFeatures)
+
+    def loss(residual: Tensor) -> Tensor:
+        return confounding.loss(residual) + cross(bound.features, residual).square().sum() / (n**2 * path.reference)
+
+    return path.solver.minimise(
+        Objective(problem, 1.0, 0.0, path.decay / n, 1.0, loss), ordinary.parameters, path.report
+    )[0]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_invariance.stats.outcomes import Status
 from pyro_invariance.stats.weight_search import edge_of_acceptance
-from pyro_invariance.training.guided import guided_fit
+from pyro_invariance.training.guided import NEAR_MISS, guided_fit
 from pyro_invariance.training.holdout import Holdout
 from pyro_invariance.training.path import Candidate, Path
 from pyro_invariance.training.posterior import Posterior
@@ -210,7 +210,9 @@ class Search:
         if self.goal == "prediction" and ordinary in preferred:
             return Outcome(ordinary, "unconstrained")
         # Once smooth confounding is allowed for, what remains can only be drowned, and that shows in the loss.
-        ceiling = _DROWNING * self.guided.loss if self.guided and self.guided.p_value < self.alpha / 50 else math.inf
+        ceiling = (
+            _DROWNING * self.guided.loss if self.guided and self.guided.p_value < NEAR_MISS * self.alpha else math.inf
+        )
         for candidate in preferred:
             if candidate.loss < ceiling and not self.path.is_inflated(candidate):
                 early = self.goal == "causal" and candidate.strength < self._top / 3
@@ -222,12 +224,12 @@ class Search:
     def _fallback(self) -> Candidate:
         """The least dependent fit that makes no false claim to be invariant.
 
-        For prediction the loss keeps a say, since the last bit of invariance can cost all accuracy.
+        The loss keeps a say, above all for prediction, since the last bit of invariance can cost all accuracy.
         """
-        if self.guided and self.guided.p_value < self.alpha:
+        if self.guided and NEAR_MISS * self.alpha <= self.guided.p_value < self.alpha:
             return self.guided
         path = self.path
-        say = _FALLBACK_SAY / len(self.problem) if self.goal == "prediction" else 0.0
+        say = _FALLBACK_SAY / len(self.problem) / (1 if self.goal == "prediction" else 10)
         rejected = sorted(
             (fit for fit in path.candidates if fit.p_value < self.alpha),
             key=lambda fit: path.weight_per_strength * fit.penalty + say * fit.loss / path.reference,
