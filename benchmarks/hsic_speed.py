@@ -58,6 +58,12 @@ if __name__ == "__main__":
     header("job", "ours", "peer", "ratio")
     for n in (1000, 4000):
         against_peers(n, device)
+    if device != "cpu":  # its matrices take 4 GB each
+        residual, a = sample(30_000, device, torch.float32)
+        compare(
+            "bound `HSICPenalty`, n = 30,000, float32",
+            *(with_gradient(p, residual) for p in (inv.HSICPenalty().bind(a), dense(a))),
+        )
     header("job", "1e5 rows", "1e6 rows", "growth")
     small, large = jobs(10**5, device), jobs(10**6, device)
     for name in small:
