@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 from matplotlib.text import Annotation
 from pyro.distributions import Normal
+from sklearn.linear_model import LinearRegression
 
 import pyro_invariance as inv
 from pyro_invariance.report.graph import plot_nodes_and_edges
@@ -188,3 +189,17 @@ def test_bad_input_is_refused_before_a_figure_opens(draw, message):
     with pytest.raises(ValueError, match=message):
         draw()
     assert not plt.get_fignums()
+
+
+def test_the_graph_marks_interventions_in_a_model_that_solves_its_equations():
+    scm = inv.zoo.LinearSCM.random(2, 1, cyclic=True, seed=0).scm().do({"A1": 1.0})
+    assert nodes(inv.plot_graph(scm))["A1"].get_bbox_patch().get_linewidth() == 2
+
+
+@pytest.mark.parametrize("regressor", [None, LinearRegression()])
+def test_sets_are_shown_with_their_errors(regressor):
+    data = inv.SCM(inv.zoo.stable_blanket()).sample(600, seed=0)
+    ax = inv.InvariantSets(regressor).fit({name: data[name] for name in ("X1", "X2")}, data["Y"], data["E"]).plot()
+    names, errors = ([label.get_text() for label in own.get_yticklabels()] for own in (ax, *ax.child_axes))
+    assert float(errors[names.index("{}")]) == pytest.approx(float(data["Y"].var()), rel=0.01)
+    assert float(errors[names.index("{X1, X2}")]) == pytest.approx(1, abs=0.15)

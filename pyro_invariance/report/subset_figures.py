@@ -14,9 +14,14 @@ if TYPE_CHECKING:
 
 
 def plot_sets(
-    names: Sequence[str], p_values: np.ndarray, chosen: Sequence[bool], alpha: float, ax: Axes | None
+    names: Sequence[str],
+    p_values: np.ndarray,
+    errors: Sequence[float | None],
+    chosen: Sequence[bool],
+    alpha: float,
+    ax: Axes | None,
 ) -> Axes:
-    """The p-values of some sets, the first at the top, with the returned ones marked."""
+    """The p-values of some sets, the first at the top, with the returned ones marked and known errors beside them."""
     ax = given_or_new(ax)
     shown, label = cut_p_values(p_values, alpha)
     rows, marked = np.arange(len(names)), np.array(chosen)
@@ -26,6 +31,10 @@ def plot_sets(
         ax.plot(shown[marked], rows[marked], "*", color="tab:red", markersize=14, label="returned")
     ax.set_yticks(rows, names, parse_math=False)
     ax.set(xlabel=label, xscale="log", ylim=(len(names) - 0.5, -0.5))
+    if known := {row: f"{error:.4g}" for row, error in enumerate(errors) if error is not None}:
+        side = ax.secondary_yaxis("right")
+        side.set_ticks(list(known), list(known.values()))
+        side.set_ylabel("mean squared error")
     ax.grid(axis="y", alpha=0.3)
     ax.legend()
     return ax

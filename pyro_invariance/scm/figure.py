@@ -26,4 +26,4 @@ def plot_graph(scm: SCM, *, ax: Axes | None = None) -> Axes:
     ['observed', 'hidden', 'intervened']
     """
     require_scm(scm)
-    return plot_nodes_and_edges(scm.graph, scm.hidden, {*scm.interventions, *scm.program.own_targets}, ax)
+    return plot_nodes_and_edges(scm.graph, scm.hidden, scm.intervened, ax)

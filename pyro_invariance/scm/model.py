@@ -69,6 +69,8 @@ class SCM:
         self.equations = Equations(self.program)
         self.hidden = tuple(as_names(hidden))
         self.interventions: dict[str, tuple[Any, ...]] = {}
+        self.intervened = frozenset(self.program.own_targets)
+        """The sites that were intervened on, by any route."""
         require_known("hidden", self.hidden, self.sites)
         self.given_graph = read_graph({**_declared_graph(model), **(graph or {})}, self.sites)
         for name in self.program.own_targets:
@@ -142,6 +144,7 @@ class SCM:
             raise ValueError(f"do takes a dict from site names to interventions, but got {interventions!r}.")
         require_known("do", interventions, self.sites)
         intervened = copy.copy(self)
+        intervened.intervened = self.intervened | set(interventions)
         if interventions and hasattr(self.model, "intervene"):
             model = self.model.intervene(dict(interventions))
             intervened.program = Program(model, self.program.device, self.program.store)
@@ -221,7 +224,7 @@ class SCM:
         return Risk(values, std_errors, interventions)
 
     def __repr__(self) -> str:
-        return f"SCM(sites={list(self.sites)}, hidden={list(self.hidden)}, do={list(self.interventions)})"
+        return f"SCM(sites={list(self.sites)}, hidden={list(self.hidden)}, do={sorted(self.intervened)})"
 
 
 def require_scm(scm: Any) -> None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MAX_COLUMNS = 1000
+PLOTTED_SETS = 16
 MAX_TRAINED_SETS = 2**10
 """The limit where each set needs a regressor or network of its own."""
 
@@ -71,6 +72,7 @@ class SubsetSearch(Estimator):
         self._remember_columns(data)
         accepted = tested.accepted
         self.accepted_sets_ = self._covariates.named(members[accepted])
+        self._errors: dict[NamedSet, float] = {}
         self.best_set_: NamedSet | None = None
         self.p_value_: float | None = None
         self.status_: Status = "rejected"
@@ -119,8 +121,9 @@ class SubsetSearch(Estimator):
     def plot(self, ax: Axes | None = None) -> Axes:
         """The sets with the largest p-values, with the best one marked."""
         check_is_fitted(self)
-        sets, p_values = self._top(16)
-        return plot_sets(list(map(describe, sets)), p_values, [own == self.best_set_ for own in sets], self.alpha, ax)
+        sets, p_values = self._top(PLOTTED_SETS)
+        errors, chosen = list(map(self._errors.get, sets)), [own == self.best_set_ for own in sets]
+        return plot_sets(list(map(describe, sets)), p_values, errors, chosen, self.alpha, ax)
 
     def _summarise(self, title: str, facts: Mapping[str, Any], tables: Sequence[Rows], notes: list[str]) -> Summary:
         (n, environments), members = self._sizes, self._tested.members

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import compress
 from typing import Any, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from pyro_invariance.estimators.subsets.base import MAX_TRAINED_SETS, SubsetSearch, describe
+from pyro_invariance.estimators.subsets.base import MAX_TRAINED_SETS, PLOTTED_SETS, SubsetSearch, describe
 from pyro_invariance.estimators.subsets.regressors import CrossFitting, RegressorSets, require_regressor
 from pyro_invariance.inputs.dataset import answer_like
 from pyro_invariance.inputs.labels import read_environments
@@ -133,16 +133,24 @@ class InvariantSets(SubsetSearch):
             sets = LinearSets(design, data.response, names, labels.rows(), len(members), settled)
             if len(eligible := self._search(data, members, self._owners, getattr(sets, self.test))):
                 self._keep_linear(sets, eligible, data.design_names)
+            self._keep_errors(sets.mean_squares)
         else:
             require_regressor(self.regressor)
             fits = RegressorSets(CrossFitting(self.regressor, design, data.response, labels, seed), self.test != "mean")
             if len(eligible := self._search(data, members, self._owners, fits.test)):
                 self._keep_regressors(fits, eligible)
+            self._keep_errors(lambda sets: [float(fits.losses[tuple(np.flatnonzero(own))].mean()) for own in sets])
         tested, covariates = self._tested, self._covariates
         common = members[tested.accepted].all(0, keepdims=True)
         self.causal_predictors_ = covariates.named(common)[0] if self.accepted_sets_ else None
         self.variable_p_values_ = dict(zip(covariates.names, tested.covariate_p_values().tolist(), strict=True))
         return self
+
+    def _keep_errors(self, errors_of: Callable[[np.ndarray], Iterable[float]]) -> None:
+        """Those of the sets that ``plot`` shows: in training for least squares, and cross-validated for a regressor."""
+        shown = self._top(PLOTTED_SETS)[0]
+        members = np.array([[name in own for name in self._covariates.names] for own in shown])
+        self._errors = dict(zip(shown, errors_of(members[:, self._owners]), strict=True))
 
     def _keep_linear(self, sets: LinearSets, eligible: np.ndarray, names: list[str]) -> None:
         members = self._tested.members[eligible]
