@@ -7,6 +7,7 @@ from pyro_invariance.estimators.kclass import KClass
 from pyro_invariance.estimators.kinetics import CausalKinetiX, KineticModel
 from pyro_invariance.estimators.nile import NILE
 from pyro_invariance.estimators.pulse import PULSE
+from pyro_invariance.estimators.scoring import worst_environment_error, worst_environment_scorer
 from pyro_invariance.estimators.subsets.gof import CausalGOF, causal_gof
 from pyro_invariance.estimators.subsets.policy import InvariantPolicy
 from pyro_invariance.estimators.subsets.sets import InvariantSets
@@ -15,8 +16,11 @@ from pyro_invariance.penalties.base import BoundPenalty, Penalty
 from pyro_invariance.penalties.hsic import hsic, hsic_test
 from pyro_invariance.penalties.independence import HSICPenalty
 from pyro_invariance.penalties.moment import MomentPenalty
+from pyro_invariance.report.coefficients import plot_conf_sets
 from pyro_invariance.report.figures import plot_risk
+from pyro_invariance.report.residuals import plot_residuals
 from pyro_invariance.scm.factor import invariance_factor
+from pyro_invariance.scm.figure import plot_graph
 from pyro_invariance.scm.identify import Identification, identify
 from pyro_invariance.scm.interventions import Mechanism
 from pyro_invariance.scm.model import SCM
@@ -33,7 +37,7 @@ from pyro_invariance.stats.series.staircase import VARIdentification, identify_v
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "HSICX",
@@ -72,6 +76,11 @@ __all__ = [
     "identify",
     "identify_var",
     "invariance_factor",
+    "plot_conf_sets",
+    "plot_graph",
+    "plot_residuals",
     "plot_risk",
+    "worst_environment_error",
+    "worst_environment_scorer",
     "zoo",
 ]
