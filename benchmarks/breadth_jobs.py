@@ -181,9 +181,8 @@ def on_device(c):
 @job("`hsic`", 300, peer="dense PyTorch")
 def _(c):
     residual, Z = (part.detach() for part in on_device(c))
-    return c.beside(
-        partial(inv.hsic, c.held(c.residual), c.ours[2], bandwidth=1), lambda: dense(Z)(residual), quadratic=True
-    )
+    ours = partial(inv.hsic, c.held(c.residual), c.ours[2], bandwidth=1)
+    return c.beside(ours, lambda: dense(Z)(residual), quadratic=True)
 
 
 @job("`hsic_test`", 300, peer="hyppo")

@@ -4,10 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.optimize import minimize
 
 import pyro_invariance as inv
 from pyro_invariance.inputs.dataset import Dataset
-from pyro_invariance.stats.linear.anderson_rubin import AndersonRubin
+from pyro_invariance.stats.linear.anderson_rubin import AndersonRubin, RobustAndersonRubin
 from pyro_invariance.stats.linear.covariance import coefficient_covariance
 from pyro_invariance.stats.linear.folding import factorise
 
@@ -139,3 +140,17 @@ def test_hsicx_learns_from_every_category(n):
     x = rng.normal(size=2000)[codes] + h + e
     model = inv.HSICX("linear", "causal", alpha=0.001).fit(x, x + 2 * h + noise, pd.Categorical(codes))
     assert model.coef_[0] == pytest.approx(1, abs=0.08)  # least squares gives 1.67
+
+
+def test_the_robust_test_finds_the_least_statistic():
+    X, y, Z, _, _ = sites()
+    data = Dataset.read(
+        np.column_stack([X, Z[:, 2] * X[:, 0]]), y, np.hstack([Z, Z**2]), None, missing="raise", device=None
+    )
+    rows, factors = factorise(data, True)
+    robust = RobustAndersonRubin(factors, rows, None)
+    for value in (-30.0, 0.5, 1.0, 1.2):
+        span = robust.span(0, value)
+        start = np.linalg.svd(robust.moments @ span)[2][-1]
+        least = minimize(lambda w, span=span: robust.statistic(span @ w)[0], start, method="Powell", tol=1e-12).fun
+        assert factors.k * robust.test(span, "chi2").statistic == pytest.approx(least, rel=1e-6)

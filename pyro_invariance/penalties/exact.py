@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from pyro_invariance.penalties.groups import group_sums
 from pyro_invariance.penalties.kernels import KernelRows
 from pyro_invariance.penalties.landmarks import Landmarks
 from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.stats.groups import group_sums
 
 _TOLERANCE = 1e-12
 MAX_PAIRWISE_ROWS = 200_000

@@ -1,66 +1,18 @@
-"""A lone label column with many categories. Its features are indicators, so products with them are sums by category."""
+"""A penalty bound to a lone label column with many categories."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_invariance.inputs.table import Table
 from pyro_invariance.penalties.features import BoundFeatures, u_statistic
 from pyro_invariance.stats.chunks import chunk_rows, in_steps
-from pyro_invariance.stats.null_law import FeatureMoments, NullLaw, with_lengths
-from pyro_invariance.stats.streams import Matrix, n_rows, total
-
-
-def count_categories(table: Table) -> int:
-    """Of a table that is one label column; else zero."""
-    levels, *others = table.schema.levels
-    return len(levels) if levels and not others else 0
-
-
-def group_sums(values: Tensor, codes: Tensor, count: int) -> Tensor:
-    """Shape (count, c), for values (n, c) and category numbers (n, 1)."""
-    return values.new_zeros(count, values.shape[1]).index_add_(0, codes[:, 0].long(), values.contiguous())
-
-
-def group_shares(codes: Matrix, count: int) -> Tensor:
-    return total(lambda some: group_sums(torch.ones_like(some), some, count), codes)[:, 0] / n_rows(codes)
-
-
-@dataclass(frozen=True)
-class Indicators:
-    """The features ``scales * (indicators - shares)``, which are centred and never formed."""
-
-    scales: Tensor
-    shares: Tensor
-
-    def times(self, sums: Tensor) -> Tensor:
-        """``values' features``, from the values' :func:`group_sums`."""
-        return (sums.T - sums.sum(0).outer(self.shares)) * self.scales
-
-    @property
-    def lengths(self) -> Tensor:
-        """The squared length of each category's features."""
-        return self.scales.square() * (1 - 2 * self.shares) + (self.scales * self.shares).square().sum()
-
-    def product_and_law(self, sums: Tensor, gram: Tensor) -> tuple[float, NullLaw]:
-        """As :func:`cross_product_and_law`, from the group sums of other features and their raw Gram matrix."""
-        left = FeatureMoments.from_raw_sums(gram)
-        # The covariance is diag(a) - v v', with b the squares of v.
-        n, a = left.n, self.scales.square() * self.shares
-        b = a * self.shares
-        rest, mixed = b.sum(), a @ b
-        moments = [
-            n * (a.sum() - rest),
-            n**2 * (a @ a - 2 * mixed + rest**2),
-            n**3 * (a.pow(3).sum() - 3 * a.square() @ b + 3 * rest * mixed - rest**3),
-            n * self.shares @ self.lengths.square(),
-        ]
-        law = NullLaw.under_permutation(left, FeatureMoments(n, *torch.stack(moments).tolist()))
-        return float(self.times(sums).square().sum()), law
+from pyro_invariance.stats.groups import Indicators, group_sums
+from pyro_invariance.stats.null_law import with_lengths
+from pyro_invariance.stats.streams import total
 
 
 class BoundGroups(BoundFeatures):
@@ -81,9 +33,12 @@ class BoundGroups(BoundFeatures):
     def residual_sums(self, standard: Tensor, codes: Tensor) -> Tensor:
         return group_sums(self.residual_features(standard), codes, len(self.scales))
 
+    def chunked(self, function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+        """A sum over rows, in steps no shorter than its result."""
+        return in_steps(function, max(chunk_rows(16, self.scales.device), len(self.scales)))
+
     def cross_product(self, standard: Tensor, features: Tensor) -> Tensor:
-        step = max(chunk_rows(16, standard.device), len(self.scales))
-        return self.indicators.times(in_steps(self.residual_sums, step)(standard, features))
+        return self.indicators.times(self.chunked(self.residual_sums)(standard, features))
 
     def features_times(self, columns: Tensor) -> Tensor:
         return self.indicators.times(group_sums(columns, self.features, len(self.scales))).T

@@ -12,10 +12,10 @@ from pyro_invariance.inputs.dataset import answer_like, given_tensors, read_rows
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import require_choice, require_count
 from pyro_invariance.penalties.exact import ExactHSIC
-from pyro_invariance.penalties.groups import Indicators, group_shares, group_sums
 from pyro_invariance.penalties.kernels import KERNELS, KernelRows, bandwidth_pair
 from pyro_invariance.penalties.landmarks import Landmarks, centred_features
 from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.stats.groups import Indicators, group_shares, group_sums
 from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, permutation_test, raw_sums
 
 _FEWEST_ROWS_FOR_GAMMA = 20
@@ -26,9 +26,9 @@ _MAX_RANK = 128
 def hsic(x: Any, y: Any, *, bandwidth: Any = None, kernel: str | tuple[str, str] = "auto") -> Tensor:
     """``tr(K H L H) / n^2``, where K and L are the kernel matrices of x and y and H centres.
 
-    The value is exact up to rounding, and differentiable once in both samples. Beyond 600 rows no n x n matrix is formed.
-    Time is about linear in n for one or two columns or a label, and quadratic where a kernel matrix has no low
-    rank (more columns, or a narrow bandwidth).
+    The value is exact up to rounding, and differentiable once in both samples. Beyond 600 rows, no n x n matrix is
+    formed. Time is about linear in n for one or two columns or a label, and quadratic where a kernel matrix has no
+    low rank (more columns, or a narrow bandwidth).
 
     Parameters
     ----------
@@ -100,13 +100,10 @@ def hsic_test(
 
 def _test_by_category(rows: KernelRows, codes: Tensor, count: int, seed: int | None, smooth: bool) -> InvarianceTest:
     n, size = len(rows), int(codes.max()) + 1
-    features, shares = (
-        centred_features(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK),
-        group_shares(codes.double(), size),
-    )
-    total, law = Indicators(torch.ones_like(shares), shares).product_and_law(
-        group_sums(features, codes, size), raw_sums(features)
-    )
+    features = centred_features(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK)
+    shares = group_shares(codes.double(), size)
+    indicators = Indicators(torch.ones_like(shares), shares)
+    total, law = indicators.product_and_law(group_sums(features, codes, size), raw_sums(features))
     if smooth and not law.lumpy:
         return InvarianceTest(total / n**2, law.p_value(total))
     return permutation_test(

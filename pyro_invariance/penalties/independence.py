@@ -13,7 +13,7 @@ from pyro_invariance.penalties.features import (
     BoundFeatures,
     FeaturePenalty,
 )
-from pyro_invariance.penalties.groups import BoundGroups, Indicators, count_categories, group_shares
+from pyro_invariance.penalties.groups import BoundGroups
 from pyro_invariance.penalties.kernels import KERNELS, bandwidth_pair
 from pyro_invariance.penalties.landmarks import stream_features
 from pyro_invariance.penalties.residual_kernel import (
@@ -24,6 +24,7 @@ from pyro_invariance.penalties.residual_kernel import (
     whitening,
 )
 from pyro_invariance.stats.chunks import chunk_rows, in_steps
+from pyro_invariance.stats.groups import Indicators, count_categories, group_shares
 from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, raw_sums, studentised_product_and_law
 from pyro_invariance.stats.projection import centred, cross, orthonormal_basis, project_out, require_free_instruments
 from pyro_invariance.stats.streams import MOST_HELD_ROWS, Matrix, Stream, n_rows, rowwise, total
@@ -170,8 +171,7 @@ class _BoundHSIC(BoundFeatures):
 class _GroupedHSIC(BoundGroups, _BoundHSIC):
     def test_vector(self, residual: Tensor) -> InvarianceTest:
         standard = self.standardise(self.adjusted(residual))
-        step = max(chunk_rows(len(self.nodes), standard.device), len(self.scales))
         parts = self.residual_sums, lambda some, _: raw_sums(self.residual_features(some))
-        sums, gram = (total(in_steps(part, step), standard, self.features) for part in parts)
+        sums, gram = (total(self.chunked(part), standard, self.features) for part in parts)
         statistic, law = self.indicators.product_and_law(sums, gram)
         return InvarianceTest(statistic / self.n**2, law.p_value(statistic))

@@ -13,7 +13,8 @@ from pyro_invariance.penalties.features import (
     FeaturePenalty,
     z_scores,
 )
-from pyro_invariance.penalties.groups import BoundGroups, Indicators, count_categories, group_shares
+from pyro_invariance.penalties.groups import BoundGroups
+from pyro_invariance.stats.groups import Indicators, count_categories, group_shares
 from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.projection import (
     centred,

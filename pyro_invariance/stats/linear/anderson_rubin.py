@@ -31,7 +31,7 @@ class AndersonRubin:
         self.data, path = data, data.path
         self.length = path.ordinary_loss**0.5
         self.basis = np.column_stack([data.predictors @ path.directions, data.residual(path.ordinary) / self.length])
-        self.moments = data.values(data.instruments).T @ data.values(self.basis)
+        self.moments = data.Z.T @ data.values(self.basis)
         self.predictors = np.vstack([np.linalg.inv(path.directions), np.zeros(data.d)])
 
     def residual(self, coef: np.ndarray) -> np.ndarray:

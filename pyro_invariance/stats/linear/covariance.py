@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import add
+
 import numpy as np
 import torch
 from scipy.sparse import csr_array
@@ -29,7 +32,7 @@ def coefficient_covariance(
         scale, covariance = np.square(data.values(residual)).sum() / df, (response / curvature) @ response.T
     else:
         if slack != 1:
-            regressors = data.instruments @ (data.values(data.instruments).T @ data.values(regressors))
+            regressors = data.instruments @ (data.Z.T @ data.values(regressors))
         steps = np.hstack([data.controls, regressors]) / curvature
         scale, covariance = n / df, response @ rows.scores(steps, residual[:, None], clusters) @ response.T
         if clusters is not None:
@@ -65,11 +68,11 @@ def _from_mean_residuals(
     if clusters is not None:
         shape = len(rows.group_sizes(clusters)), len(terms)
         members = csr_array((np.ones(len(terms)), (clusters.cpu().numpy(), numbers)), shape)
-        own, moves = (sum(rows.shards.gather(members @ part)) for part in (own, moves))
+        own, moves = (reduce(add, rows.shards.gather(members @ part)) for part in (own, moves))
     first, cross = own @ np.eye(len(contrasts), 1)[:, 0], own.T @ moves
     variances = own.power(2).sum(0) - 2 * (cross * contrasts).sum(1)
     variances[1:] += first @ first - 2 * (own.T @ first)[1:] + 2 * contrasts[1:] @ cross[0]
-    return variances if clusters is not None else sum(rows.shards.gather(variances))
+    return variances if clusters is not None else reduce(add, rows.shards.gather(variances))
 
 
 def count_clusters(rows: Rows, clusters: Tensor) -> int:

@@ -63,7 +63,7 @@ class Diagnosis(Report):
         path, k, d, residual_df = data.path, data.k, data.d, data.residual_df
         rank = demonstrable_rank(data, robust, alpha)
         X = data.values(data.predictors)
-        shares = np.square(data.values(data.instruments).T @ X).sum(0) / np.square(X).sum(0)
+        shares = np.square(data.Z.T @ X).sum(0) / np.square(X).sum(0)
         sargan = liml = None
         if k > d:
             explained, total = data.sums_of_squares(path.coef(0.0))

@@ -23,6 +23,7 @@ class Factorisation:
     ----------
     controls, instruments : weights of orthonormal bases of the controls, and of Z
     predictors, response : weights of X and y
+    Z : the values of ``instruments``
     c, k, d : the ranks of the controls and of Z, and the number of predictors
     effects : the fold of a label column among the controls, if any
     """
@@ -55,6 +56,7 @@ class Factorisation:
         place = layout.instruments
         self.instruments = self._basis(free[:, place] / self.spread[place]) if inverse is None else inverse[:, place]
         self.predictors, self.response = free[:, layout.predictors], free[:, -1]
+        self.Z = self.values(self.instruments)
         self.k = self.instruments.shape[1] + (0 if self.effects else omitted)
         require_free_instruments(layout.names[layout.instruments], self.k)
         require_spare_rows(n, self.k + self.c, "the instruments and controls")
@@ -95,7 +97,7 @@ class Factorisation:
 
     def with_ridge(self, ridge: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """X, y and Z. A ridge is one more row per predictor, which the instruments do not reach."""
-        X, y, Z = (self.values(weights) for weights in (self.predictors, self.response, self.instruments))
+        X, y, Z = self.values(self.predictors), self.values(self.response), self.Z
         if not ridge:
             return X, y, Z
         scale = np.nan_to_num(self.spread[self.layout.predictors], posinf=1.0)
@@ -123,7 +125,7 @@ class Factorisation:
     def sums_of_squares(self, coef: np.ndarray) -> tuple[float, float]:
         """``|P r|^2`` and ``|r|^2``."""
         residual = self.values(self.residual(coef))
-        explained = residual @ self.values(self.instruments)
+        explained = residual @ self.Z
         return float(explained @ explained), float(residual @ residual)
 
 
