@@ -98,7 +98,7 @@ def test_effects_and_bands_of_curves_cover(phi):
     grid, effects, bands = np.linspace(-2, 2, 20), [], []
     for seed in range(4):
         model = inv.HSICX(phi, "causal").fit(*curved_rows(1000, seed))
-        _, lower, upper = model.effect([0.0], grid)
+        _, lower, upper = model.effect(0, grid)
         assert np.mean(upper - lower) < 1
         effects += list((lower <= np.sin(2 * grid)) & (np.sin(2 * grid) <= upper))
         bands += list(model.plot().collections[0].get_paths()[0].contains_points(np.c_[grid, np.sin(2 * grid)]))
@@ -179,3 +179,11 @@ def test_a_child_of_the_response_gets_its_most_predictive_invariant_weight(rng):
     model = inv.HSICX(progress=False).fit(np.c_[x, y + g], y, a)
     slope = np.mean(model.predict(np.c_[x, y + g + 0.1]) - model.predict(np.c_[x, y + g])) / 0.1
     assert slope == pytest.approx(2 / 3, abs=0.04)  # given the first stage's residual too, it would be 0.55
+
+
+def test_confounding_that_multiplies_is_removed_in_the_long_tail_too(rng):
+    a, h, (e, f) = rng.integers(4, size=4000), rng.gamma(2, size=4000), rng.normal(size=(2, 4000))
+    x = np.exp(2 + 0.7 * a + h / 4 + e / 5)
+    model = inv.HSICX(goal="causal").fit(x, 8 * (h - 2) + 4 * f - 25 * np.tanh(x / 40), a)
+    tail = np.quantile(x, [0.9, 0.99, 0.995])
+    assert model.predict(tail) == pytest.approx(-25 * np.tanh(tail / 40), abs=4)

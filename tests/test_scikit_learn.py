@@ -65,6 +65,7 @@ def test_controls_can_be_named_among_unnamed_columns(name):
     case = CASES[name]
     arguments = case.arguments()
     expected = case.predict(case.fit(clone(case.model), arguments), arguments)
+    np.testing.assert_allclose(case.fit(clone(case.model), arguments).predict(case.table), expected)
     X = case.table[[FIRST, "w", SECOND]].to_numpy()
     model = case.fit(clone(case.model), arguments | {"X": X, "controls": ["x1"]})
     np.testing.assert_allclose(model.predict(X), expected)

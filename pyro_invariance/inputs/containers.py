@@ -55,6 +55,10 @@ def column_names(data: Any, argument: str) -> list[str]:
     return [str(name) for name in (frame.columns if isinstance(frame, nw.DataFrame) else frame)]
 
 
+def has_columns(data: Any, names: Iterable[str]) -> bool:
+    return isinstance(_wrap(data), nw.DataFrame | Mapping) and set(names) <= set(column_names(data, "X"))
+
+
 def common_index(tables: list[Table], names: list[str]) -> Any:
     """The pandas index that the tables share; rows are paired by position, so differing ones are an error."""
     indexed = [(name, table.index) for name, table in zip(names, tables, strict=True) if table.index is not None]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_invariance.inputs.containers import common_index, read_table, require_equal_lengths
+from pyro_invariance.inputs.containers import common_index, has_columns, read_table, require_equal_lengths
 from pyro_invariance.inputs.settings import Device, require_choice, require_known
 from pyro_invariance.inputs.shards import ALONE, Shards
 from pyro_invariance.inputs.table import Schema, Table, listed
@@ -215,11 +215,16 @@ def _column_names(controls: Any, y: Any) -> list[str]:
 
 def read_design(X: Any, controls: Any, schemas: Mapping[str, Schema]) -> Tensor:
     """New rows, in the columns of :meth:`Dataset.design`."""
-    if controls is None and "controls" in schemas and (whole := schemas["controls"].within):
-        X, controls = read_rows({"X": X}, like={"X": whole}, min_rows=1)[0]["X"].split(schemas["controls"].names)
+    if controls is None and (own := schemas.get("controls")):
+        if own.within:
+            X, controls = read_rows({"X": X}, like={"X": own.within}, min_rows=1)[0]["X"].split(own.names)
+        elif own.named and schemas["X"].named and has_columns(X, own.names):
+            controls = X
     if (controls is None) == ("controls" in schemas):
         fitted = f"the controls {listed(schemas['controls'].names)}" if controls is None else "no controls"
-        raise ValueError(f"The model was fitted with {fitted}. Call predict with the same.")
+        raise ValueError(
+            f"The model was fitted with {fitted}. {'Pass' if controls is None else 'Omit'} controls= here."
+        )
     tables, _ = read_rows({"X": X, "controls": controls}, like=schemas, min_rows=1)
     return _side_by_side(list(tables.values()))
 

@@ -131,7 +131,12 @@ class _Features:
     def groups(self, design: Tensor, a: Tensor, w: Tensor | None = None) -> list[Tensor]:
         """Curves in X; lines in X and A; curves in A and the controls; then ever more general joint terms."""
         self._used = 0
-        x, instruments = self._standard(design[:, self.moved]), self.instruments(a)
+        raw, instruments = self._standard(design[:, self.moved]), self.instruments(a)
+        # Causes often multiply in a skewed predictor, which makes c a line in its logarithm.
+        maps = self._once(lambda: [_unskewing(column) for column in raw.T])
+        logs = [column if own is None else own(column) for column, own in zip(raw.T, maps, strict=True)]
+        even = self._standard(torch.stack(logs, 1))
+        x = torch.cat([raw, *(even[:, j, None] for j, own in enumerate(maps) if own)], 1)
         lines, curves = self._standard(a[:, self.instruments.continuous]), self._kernel(instruments, 32)
         of_controls, others = x[:, :0], design[:, self.unmoved]
         if self.controls and w is not None:
@@ -140,10 +145,10 @@ class _Features:
         explaining = torch.cat([lines, curves, of_controls, self._standard(others)], 1)
         unexplained = self._standard(x - explaining @ self._once(lambda: _ridge(explaining, x)))
         varying_slopes = (unexplained[:, :, None] * curves[:, None, : 32 // x.shape[1]]).flatten(1)
-        width = (x.shape[1] + max(1, lines.shape[1])) ** 0.5
-        joint = KernelRows(torch.cat([x / width, instruments.coordinates / 1.4], 1), instruments.codes)
+        width = (even.shape[1] + max(1, lines.shape[1])) ** 0.5
+        joint = KernelRows(torch.cat([even / width, instruments.coordinates / 1.4], 1), instruments.codes)
         return [
-            self.additive(x / _CURVE_WIDTH),
+            self.additive(even / _CURVE_WIDTH),
             torch.cat([x, lines], 1),
             curves,
             of_controls,
@@ -172,6 +177,18 @@ class _Features:
             self._fitted.append(fit())
         self._used += 1
         return self._fitted[self._used - 1]
+
+
+def _unskewing(column: Tensor) -> Callable[[Tensor], Tensor] | None:
+    """The shifted logarithm that makes a standardised column most normal, if that gains much."""
+    if abs(skewness := float(column.pow(3).mean())) < 1:
+        return None
+    edge = column.min() if skewness > 0 else column.max()
+    widths = column.new_tensor([0.03, 0.1, 0.3, 1.0])
+    scaled = (column - edge)[:, None] / widths
+    costs = (scaled.asinh().std(0) * widths).log() + scaled.square().log1p().mean(0) / 2
+    width = widths[costs.argmin()]
+    return (lambda values: ((values - edge) / width).asinh()) if costs.min() < -0.1 else None
 
 
 def _ridge(features: Tensor, targets: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from pyro_invariance.training.problem import Problem
 
 _MOST_DIRECTIONS = 256
 _MOST_INTEGRATED = 3
+_LEAST_TRUST = 0.5
 _STEP = 0.01
 
 
@@ -52,7 +53,8 @@ class Posterior:
         if not problem.is_flexible:
             weak = int((information < n / 10).sum())
             for axis in range(min(_MOST_INTEGRATED, weak)):
-                posterior = posterior._integrated(problem, axis, decay, float(information[axis]))
+                signal, chance = max(0.0, float(information[axis])), float(axes[:, axis] @ noise @ axes[:, axis])
+                posterior = posterior._integrated(problem, axis, decay, signal, chance)
             # Along a direction that the instruments do not move, the statistic's ups and downs are only noise.
             prior_root = whitening @ axes[:, :weak]
             moved = problem.bound.moves(slopes @ prior_root)
@@ -60,19 +62,20 @@ class Posterior:
         problem.parameters.write(point)
         return posterior
 
-    def _integrated(self, problem: Problem, axis: int, decay: float, information: float) -> Posterior:
+    def _integrated(self, problem: Problem, axis: int, decay: float, information: float, chance: float) -> Posterior:
         """With the exact mean and variance along one axis.
 
         A weakly identified direction is far from normal: an instrument that only scales X leaves two mirror minima.
         """
-        reach = min(12.0, 2.5 * (1 + max(information, 0)) ** 0.5)
+        reach = min(12.0, 2.5 * (1 + information) ** 0.5)
+        trust = max(_LEAST_TRUST, information / (information + 2 * chance + 1e-9))  # as in the normal approximation
         steps = torch.linspace(-reach, reach, 25, dtype=torch.float64, device=self.mean.device)
         direction = self.directions @ self.root[:, axis]
         statistics, losses = [], []
         for step in steps:
             point = self.mean + step * direction
             residual = problem.residual_at(point)
-            statistics.append(len(problem) * problem.bound.value(residual, None) + decay * point @ point)
+            statistics.append(trust * len(problem) * problem.bound.value(residual, None) + decay * point @ point)
             losses.append(problem.mean_loss(residual))
         loss = torch.stack(losses).nan_to_num(torch.inf)
         mass = (-(torch.stack(statistics).nan_to_num(torch.inf) + loss / loss.min()) / 2).softmax(0)

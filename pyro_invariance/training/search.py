@@ -209,10 +209,7 @@ class Search:
         ordinary = self.path.candidates[0]
         if self.goal == "prediction" and ordinary in preferred:
             return Outcome(ordinary, "unconstrained")
-        # Once smooth confounding is allowed for, what remains can only be drowned, and that shows in the loss.
-        ceiling = (
-            _DROWNING * self.guided.loss if self.guided and self.guided.p_value < NEAR_MISS * self.alpha else math.inf
-        )
+        ceiling = self._loss_ceiling()
         for candidate in preferred:
             if candidate.loss < ceiling and not self.path.is_inflated(candidate):
                 early = self.goal == "causal" and candidate.strength < self._top / 3
@@ -220,6 +217,12 @@ class Search:
                 return Outcome(candidate, "unconstrained" if ordinary in preferred else "invariant", reason * early)
         reason = "The only fits that pass do so by adding variation that is unrelated to the instruments."
         return Outcome(self._fallback(), "rejected", reason if preferred else "")
+
+    def _loss_ceiling(self) -> float:
+        """Dependence that clearly outlasts an allowance for confounding can only be drowned, which costs accuracy."""
+        if self.guided is None or self.guided.p_value >= NEAR_MISS * self.alpha:
+            return math.inf
+        return _DROWNING * min(fit.loss for fit in self.path.candidates if fit.penalty <= 1.5 * self.guided.penalty)
 
     def _fallback(self) -> Candidate:
         """The least dependent fit that makes no false claim to be invariant.

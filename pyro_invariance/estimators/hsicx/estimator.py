@@ -192,9 +192,10 @@ class HSICX(CurveEstimator):
     def effect(self, X0: Any, X1: Any, controls: Any = None, *, alpha: float = 0.05) -> Effect:
         """The change in the mean response from do(X = X0) to do(X = X1), row by row, with an interval.
 
-        Either may be a single row. Controls default to their medians. The interval is from the quasi-posterior
-        ``exp(-statistic / 2)``; for a flexible phi it also rests on the function and the confounding being smooth.
-        Only a causal fit has effects, so under another goal or a given weight the first call makes one.
+        Either may be a single row, or a number for a lone predictor. Controls default to their medians.
+        The interval is from the quasi-posterior ``exp(-statistic / 2)``; for a flexible phi it also rests on the
+        function and the confounding being smooth. Only a causal fit has effects, so under another goal or a given
+        weight the first call makes one.
         """
         check_is_fitted(self)
         require_number("alpha", alpha, below=1)
@@ -214,11 +215,8 @@ class HSICX(CurveEstimator):
         if not hasattr(self, "coef_"):
             raise ValueError("A network has no coefficients to give a set for. Use effect(X0, X1).")
         names, data = list(self.coef_names_), self._data_
-        bound, design, position = (
-            HSICPenalty().bind(data.instruments, data.controls),
-            data.design(),
-            position_of(name, names),
-        )
+        position, design = position_of(name, names), data.design()
+        bound = HSICPenalty().bind(data.instruments, data.controls)
         with torch.no_grad():
             features = design if self.phi == "linear" else self.model_[0](design)  # type: ignore[index]
             residual = data.response - self.model_(design)
@@ -234,7 +232,7 @@ class HSICX(CurveEstimator):
 
     def _read_setting(self, X: Any, controls: Any) -> Tensor:
         schemas = self.fit_.schemas
-        rows = read_rows({"X": X}, like=schemas, min_rows=1)[0]["X"]
+        rows = read_rows({"X": [X] if np.isscalar(X) else X}, like=schemas, min_rows=1)[0]["X"]
         held = (
             self._typical_controls(1) if controls is None else read_table(controls, "controls", schemas.get("controls"))
         )
