@@ -20,10 +20,10 @@ NOISE_FLOOR = 1e-7
 
 
 class ReactionNetwork:
-    """A network under mass action, as a Pyro program for one run of an experiment.
+    """A network under mass action, as a Pyro program for n runs.
 
     The sites ``<species>_0`` are the initial values and ``k1, k2, ...`` the rates; change them with ``do``.
-    The site ``<species>`` is the measured curve, of shape (times,): the solution of the rate equations plus
+    The site ``<species>`` is the measured curve, of shape (n, times): the solution of the rate equations plus
     normal noise whose standard deviation is ``noise`` times the curve's range. Measurements cause nothing.
 
     Parameters
@@ -65,16 +65,20 @@ class ReactionNetwork:
         require_known("reactions", sides[0] + sides[1], self.species, "species")
         return [[side.count(name) for name in self.species] for side in sides]
 
-    def __call__(self) -> None:
+    def __call__(self, n: int) -> None:
         defaults = {f"{name}_0": value for name, value in self.initial.items()} | self.rates
-        sites = [pyro.deterministic(name, torch.tensor(value, dtype=torch.float64)) for name, value in defaults.items()]
-        settings = torch.stack(torch.broadcast_tensors(*sites), -1)
-        # Repetitions share their settings, so each distinct row is solved once.
-        distinct, row = settings.detach().reshape(-1, len(sites)).unique(dim=0, return_inverse=True)
-        solved = settings.new_tensor(np.array([self._solve(setting) for setting in distinct.cpu().numpy()]))
-        for name, curve in zip(self.species, solved[row.reshape(settings.shape[:-1])].unbind(-1), strict=True):
-            spread = curve.amax(-1, keepdim=True) - curve.amin(-1, keepdim=True)
-            pyro.sample(name, Normal(curve, self.noise * spread + NOISE_FLOOR).to_event(1))
+        with pyro.plate("runs", n):
+            sites = [
+                pyro.deterministic(name, torch.full((n,), value, dtype=torch.float64), event_dim=0)
+                for name, value in defaults.items()
+            ]
+            settings = torch.stack(torch.broadcast_tensors(*sites), 1)
+            # Repetitions share their settings, so each distinct row is solved once.
+            distinct, row = settings.detach().unique(dim=0, return_inverse=True)
+            solved = settings.new_tensor(np.array([self._solve(setting) for setting in distinct.cpu().numpy()]))
+            for name, curve in zip(self.species, solved[row].unbind(2), strict=True):
+                spread = curve.amax(1, keepdim=True) - curve.amin(1, keepdim=True)
+                pyro.sample(name, Normal(curve, self.noise * spread + NOISE_FLOOR).to_event(1))
 
     def _solve(self, setting: np.ndarray) -> np.ndarray:
         start, rates = np.split(setting, [len(self.species)])

@@ -200,11 +200,13 @@ class CausalKinetiX(Estimator):
         return search, search.run(size, listed, None if complete else self.budget)
 
     def _rank(self, scorer: Scorer, terms: Terms, models: Tensor, losses: Tensor, seed: int) -> None:
-        uses = terms.species_in(models)
-        published = self.ranking == "hypergeometric"
-        importance = rankings.hypergeometric(uses, terms, models.shape[1]) if published else rankings.weighted(uses)
-        ranking = rankings.Ranking.of(losses, uses, scorer.criterion, importance, seed)
-        names = self.variable_ranking_ = [terms.variables.species[number] for number in ranking.order]
+        uses, species = terms.species_in(models), terms.variables.species
+        if self.ranking == "weighted":
+            importance, ties = rankings.weighted(uses), np.array(species)
+        else:
+            importance, ties = rankings.hypergeometric(uses, terms, models.shape[1]), np.arange(len(species))
+        ranking = rankings.Ranking.of(losses, uses, scorer.criterion, importance, ties, seed)
+        names = self.variable_ranking_ = [species[number] for number in ranking.order]
         self.variable_scores_ = dict(zip(names, ranking.importance.tolist(), strict=True))
         self.variable_support_ = dict(zip(names, ranking.support.tolist(), strict=True))
         self.variable_rank_intervals_ = dict(zip(names, map(tuple, ranking.intervals.tolist()), strict=True))

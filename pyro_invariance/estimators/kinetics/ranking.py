@@ -52,8 +52,13 @@ class Ranking:
     intervals: np.ndarray
 
     @classmethod
-    def of(cls, losses: Tensor, uses: Tensor, criterion: Criterion, importance: Importance, seed: int) -> Ranking:
-        """Resample the experiments, the independent units, and so reweigh the models' held-out losses."""
+    def of(
+        cls, losses: Tensor, uses: Tensor, criterion: Criterion, importance: Importance, ties: np.ndarray, seed: int
+    ) -> Ranking:
+        """Resample the experiments, the independent units, and so reweigh the models' held-out losses.
+
+        Species of equal importance are in the order of their ``ties``.
+        """
         n = losses.shape[1]
         ranks, winners = [], []
         for counts in np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), RESAMPLES):
@@ -64,7 +69,7 @@ class Ranking:
         low = np.quantile(rankdata(ranks, "min", axis=1), 0.05, axis=0, method="lower")
         high = np.quantile(rankdata(ranks, "max", axis=1), 0.95, axis=0, method="higher")
         values = importance(criterion.scores(losses))
-        order = np.argsort(-_rounded(values), kind="stable")
+        order = np.lexsort((ties, -_rounded(values)))
         return cls(order, np.abs(values[order]), support[order], np.column_stack([low, high])[order].astype(int))
 
 

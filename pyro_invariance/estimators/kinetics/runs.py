@@ -85,12 +85,13 @@ def read_study(
 ) -> tuple[Keys, list[str], list[Run], int]:
     """The keys, species and runs of a table to fit, and the number of rows dropped."""
     columns = column_names(data, "data")
-    keys = Keys(time, experiment, None if repetition == "repetition" and repetition not in columns else repetition)
+    keys = Keys(time, experiment, repetition)
     if len(set(keys)) < len(keys):
         raise ValueError(f"time, experiment and repetition must be different columns, but got {listed(keys)}.")
     species = [name for name in columns if name not in keys]
     require_known("target", [target], species, "species")
-    runs, dropped = read_runs(data, keys, species, missing, device)
+    unrepeated = repetition == "repetition" and repetition not in columns
+    runs, dropped = read_runs(data, keys._replace(repetition=None) if unrepeated else keys, species, missing, device)
     if runs[0].experiment == runs[-1].experiment:
         raise ValueError(
             f"data has one experiment in column {experiment!r}, but a law is scored on experiments that it was "

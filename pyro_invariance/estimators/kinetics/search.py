@@ -16,13 +16,14 @@ from pyro_invariance.stats.chunks import chunk_rows
 from pyro_invariance.stats.outcomes import NotConvergedWarning
 from pyro_invariance.training.trainer import PROGRESS_DELAY
 
-UNTABULATED_COST = 8
-
 
 def affordable(scorer: Scorer, size: int, max_exhaustive: float) -> bool:
-    """Whether to score every model. One that costs several times the usual counts as several."""
-    cost = (1 if Table.fits_in_memory(scorer) else UNTABULATED_COST) * (1 if scorer.signs is None else 2 ** (size - 1))
-    return size == 1 or math.comb(scorer.design.n_terms, size) * cost <= max_exhaustive
+    """Whether to score every model. One counts as several under signs, on many curves, or without a table."""
+    design = scorer.design
+    cost = max(1, len(design.experiment) // 8 if Table.fits_in_memory(scorer) else len(design.curve) // 8)
+    if scorer.signs is not None:
+        cost *= 2 ** (size - 1)
+    return size == 1 or math.comb(design.n_terms, size) * cost <= max_exhaustive
 
 
 @dataclass

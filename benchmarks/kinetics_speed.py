@@ -1,0 +1,44 @@
+"""The time and memory of whole CausalKinetiX fits."""
+
+import resource
+import time
+
+from timing import duration, header, options, row, seconds
+
+import pyro_invariance as inv
+
+
+def peak_memory():
+    """Of the process so far, which is why the jobs run from small to large."""
+    return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB"
+
+
+def enumeration(label, study, **settings):
+    model = inv.CausalKinetiX(device=DEVICE, progress=False, **settings)
+    took = seconds(lambda: model.fit(study.data, study.target))
+    row(label, f"{model.n_models_:,}", duration(took), f"{model.n_models_ / took:,.0f}", peak_memory())
+
+
+def guided(predictors):
+    study = inv.zoo.large_study(predictors, seed=30_000)
+    # With its drivers replaced, no law stands out and the whole budget is spent.
+    drivers = study.parents - {"Y", "Z"}
+    other = inv.zoo.large_study(predictors, seed=30_001).data
+    unrelated = study.data | {name: other[name] for name in drivers}
+    for label, data in (("has a law", study.data), ("has none", unrelated)):
+        start = time.perf_counter()
+        fit = inv.CausalKinetiX(factors=["Y", "Z"], device=DEVICE, progress=False).fit(data, "Y")
+        row(predictors, label, f"{fit.n_sweeps_:,}", duration(time.perf_counter() - start), peak_memory())
+
+
+if __name__ == "__main__":
+    DEVICE = options(__doc__).device
+    maillard, large = inv.zoo.maillard_study("Amadori", seed=30_000), inv.zoo.large_study(20, seed=30_000)
+    header("exhaustive fit", "models", "time", "models a second", "peak memory")
+    enumeration("Maillard, defaults", maillard)
+    enumeration("Maillard, 4 terms", maillard, n_terms=4)
+    enumeration("20 predictors", large, factors=["Y", "Z"])
+    enumeration("the same, published score", large, factors=["Y", "Z"], criterion="absolute", average=False)
+    header("predictors", "the class", "sweeps", "time", "peak memory")
+    for predictors in (30, 60, 411):
+        guided(predictors)
