@@ -19,16 +19,13 @@ def enumeration(label, study, **settings):
     row(label, f"{model.n_models_:,}", duration(took), f"{model.n_models_ / took:,.0f}", peak_memory())
 
 
-def guided(predictors):
-    study = inv.zoo.large_study(predictors, seed=30_000)
-    # With its drivers replaced, no law stands out and the whole budget is spent.
-    drivers = study.parents - {"Y", "Z"}
-    other = inv.zoo.large_study(predictors, seed=30_001).data
-    unrelated = study.data | {name: other[name] for name in drivers}
-    for label, data in (("has a law", study.data), ("has none", unrelated)):
-        start = time.perf_counter()
-        fit = inv.CausalKinetiX(factors=["Y", "Z"], device=DEVICE, progress=False).fit(data, "Y")
-        row(predictors, label, f"{fit.n_sweeps_:,}", duration(time.perf_counter() - start), peak_memory())
+def longest_search(predictors):
+    """With the target's drivers replaced, no law stands out and the search cannot stop early."""
+    study, other = (inv.zoo.large_study(predictors, seed=seed) for seed in (30_000, 30_001))
+    data = study.data | {name: other.data[name] for name in study.parents - {"Y", "Z"}}
+    start = time.perf_counter()
+    fit = inv.CausalKinetiX(factors=["Y", "Z"], device=DEVICE, progress=False).fit(data, "Y")
+    row(predictors, f"{fit.n_sweeps_:,}", duration(time.perf_counter() - start), peak_memory())
 
 
 if __name__ == "__main__":
@@ -39,6 +36,6 @@ if __name__ == "__main__":
     enumeration("Maillard, 4 terms", maillard, n_terms=4)
     enumeration("20 predictors", large, factors=["Y", "Z"])
     enumeration("the same, published score", large, factors=["Y", "Z"], criterion="absolute", average=False)
-    header("predictors", "the class", "sweeps", "time", "peak memory")
+    header("predictors", "sweeps", "time", "peak memory")
     for predictors in (30, 60, 411):
-        guided(predictors)
+        longest_search(predictors)

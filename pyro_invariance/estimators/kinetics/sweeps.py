@@ -88,9 +88,11 @@ class Sweeper:
             second.div_(torch.addcmul(one, overlap, overlap, value=-1, out=overlap))
             return second.scatter_(1, rows[:, None], -1.0)
 
-        rows = torch.arange(leaders, device=stem.device)
-        totals = torch.cat([gains(part).amax(1) for part in rows.split(chunk_rows(len(terms), stem.device))])
-        rows = (totals + along[:leaders].square()).topk(min(count, leaders)).indices
+        # Summed in place: small results kept between large temporaries would fragment the heap by gigabytes.
+        totals = along[:leaders].square()
+        for rows in torch.arange(leaders, device=stem.device).split(chunk_rows(len(terms), stem.device)):
+            totals[rows] += gains(rows).amax(1)
+        rows = totals.topk(min(count, leaders)).indices
         return joined(joined(stem[None], candidates[None, rows]), candidates[gains(rows).argmax(1), None])
 
 
