@@ -12,7 +12,6 @@ from scipy import integrate, interpolate, linalg, optimize, stats
 from sklearn.metrics import roc_auc_score
 
 import pyro_invariance as inv
-from pyro_invariance.estimators.kinetics import search
 from pyro_invariance.estimators.kinetics.shortlist import Shortlist, all_subsets
 from pyro_invariance.estimators.kinetics.smoothing import Smoother
 
@@ -205,7 +204,7 @@ def test_an_interrupted_search_keeps_its_best_models(monkeypatch):
 
 @pytest.mark.parametrize("progress", [True, False])
 def test_progress_is_shown_on_request(progress, monkeypatch, capsys):
-    monkeypatch.setattr(search, "PROGRESS_DELAY", 0)
+    monkeypatch.setattr("pyro_invariance.report.progress.DELAY", 0)
     inv.CausalKinetiX(max_exhaustive=0, budget=1000, progress=progress).fit(ragged(), "Amadori")
     assert ("sweeps" in capsys.readouterr().err) == progress
 

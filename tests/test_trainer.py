@@ -12,7 +12,6 @@ from test_penalties import Covariance
 from torch import nn
 
 import pyro_invariance as inv
-from pyro_invariance.training import trainer as trainer_module
 
 moments = inv.MomentPenalty()
 
@@ -250,9 +249,9 @@ def test_too_few_epochs_are_reported():
 def test_only_long_fits_show_progress(capsys, monkeypatch):
     rows = confounded_rows()
     with warnings.catch_warnings(action="ignore"):
-        monkeypatch.setattr(trainer_module, "PROGRESS_DELAY", 1e3)
+        monkeypatch.setattr("pyro_invariance.report.progress.DELAY", 1e3)
         inv.Trainer().fit(nn.Linear(1, 1), *rows)
-        monkeypatch.setattr(trainer_module, "PROGRESS_DELAY", 0)
+        monkeypatch.setattr("pyro_invariance.report.progress.DELAY", 0)
         inv.Trainer(progress=False).fit(nn.Linear(1, 1), *rows)
         assert capsys.readouterr().err == ""
         inv.Trainer().fit(nn.Linear(1, 1), *rows)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
-from tqdm import tqdm
 
 from pyro_invariance.inputs.containers import column_names
 from pyro_invariance.inputs.dataset import Dataset
@@ -26,6 +25,7 @@ from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.inputs.table import listed
 from pyro_invariance.penalties.base import Penalty
 from pyro_invariance.penalties.independence import HSICPenalty
+from pyro_invariance.report.progress import progress_line
 from pyro_invariance.scm.model import SCM
 from pyro_invariance.stats.streams import working_sample
 from pyro_invariance.training.conclusion import conclude
@@ -36,8 +36,6 @@ from pyro_invariance.training.raw_units import standardised_layers
 from pyro_invariance.training.regressor import Regressor
 from pyro_invariance.training.search import Outcome, Search
 from pyro_invariance.training.solvers import FullBatch, Solver, Stepwise
-
-PROGRESS_DELAY = 3.0
 
 
 @dataclass
@@ -243,7 +241,7 @@ class Trainer:
         if self.optimizer or self.lr or self.batch_size:
             solver = Stepwise(self.optimizer, self.lr, self.epochs, self.batch_size)
         weight, decay = (None if value == "auto" else float(value) for value in (self.weight, self.weight_decay))
-        with tqdm(desc="Training", unit=" epochs", delay=PROGRESS_DELAY, leave=False, disable=not self.progress) as bar:
+        with progress_line("Training", self.progress, unit=" epochs") as bar:
             search = Search(problem, solver, bar.update, goal=goal, alpha=self.alpha, weight=weight, decay=decay)
             return search, search.run()
 

@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 from pyro_invariance.estimators.kinetics.guided import GuidedSearch
 from pyro_invariance.estimators.kinetics.scoring import Scorer, Table
 from pyro_invariance.estimators.kinetics.shortlist import Shortlist, all_subsets
+from pyro_invariance.report.progress import progress_line
 from pyro_invariance.stats.chunks import chunk_rows
 from pyro_invariance.stats.outcomes import NotConvergedWarning
-from pyro_invariance.training.trainer import PROGRESS_DELAY
 
 
 def affordable(scorer: Scorer, size: int, max_exhaustive: float) -> bool:
@@ -53,8 +53,7 @@ class Search:
         return self.shortlist.best()
 
     def _bar(self, total: int, unit: str) -> tqdm:
-        options = {"delay": PROGRESS_DELAY, "leave": False, "disable": not self.progress}
-        return tqdm(desc="Searching", total=total, unit=unit, unit_scale=True, **options)
+        return progress_line("Searching", self.progress, total=total, unit=unit, unit_scale=True)
 
     def _enumerate(self, size: int) -> None:
         design = self.scorer.design
