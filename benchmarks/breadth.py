@@ -5,6 +5,7 @@ columns have n rows, except the last: 10,000 rows and one label column of 2,000 
 """
 
 import re
+import time
 import warnings
 
 from breadth_jobs import EVERY, JOBS, Case
@@ -19,7 +20,11 @@ def cell(make, case):
     jobs = make(case)
     ours, peer = jobs if isinstance(jobs, tuple) else (jobs, None)
     taken = seconds(ours, BUDGET, PATIENCE)
-    return duration(taken) + (f" ({peer_seconds(peer, BUDGET, PATIENCE) / taken:,.1f}x)" if peer else "")
+    if peer is None:
+        return duration(taken)
+    ratio = peer_seconds(peer, BUDGET, PATIENCE) / taken
+    time.sleep(0.15)  # the peer's BLAS threads keep spinning, and would slow the next job
+    return f"{duration(taken)} ({ratio:,.1f}x)"
 
 
 def cells(make, n, variants, device):

@@ -78,7 +78,7 @@ class Case:
     def theirs(self):
         """For ivmodels: the same pandas frames, and otherwise arrays with any dummies made beforehand."""
         if self.variant == "pandas":
-            return self.ours
+            return self.ours[0], self.y, *self.ours[2:]
         return self.X, self.y, np.eye(CATEGORIES)[self.codes, 1:] if self.labelled else self.Z, self.W
 
     def beside(self, ours, peer, quadratic=False):

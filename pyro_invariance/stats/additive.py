@@ -14,6 +14,7 @@ from pyro_invariance.inputs.dataset import constant_columns
 from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.inputs.table import Table
 from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.stats.host import eigh, product
 from pyro_invariance.stats.splines import SplineBasis
 from pyro_invariance.stats.streams import SAMPLE_ROWS
 
@@ -82,7 +83,7 @@ class AdditiveSplines:
             for basis in self.bases
         ]
         root = block_diag(*roots)[:, self._kept()]
-        return root.T @ root
+        return product(root.T, root)
 
     def constant(self) -> np.ndarray:
         """The coefficients of the function one."""
@@ -111,17 +112,17 @@ class Smoother:
             self.rank = self.n_free = len(gram)
             self.basis, self.stiffness = np.diag(counts**-0.5), np.zeros(len(gram))
             return
-        sizes, directions = np.linalg.eigh(gram + self.unit * roughness)
+        sizes, directions = eigh(gram + self.unit * roughness)
         whitening = directions[:, (kept := sizes > 1e-12 * sizes[-1])] / np.sqrt(sizes[kept])
-        shares, rotation = np.linalg.eigh(whitening.T @ gram @ whitening)
+        shares, rotation = eigh(product(whitening.T, gram, whitening))
         reached = shares > 1e-11
-        self.rank, self.basis = int(reached.sum()), whitening @ rotation[:, reached] / np.sqrt(shares[reached])
+        self.rank, self.basis = int(reached.sum()), product(whitening, rotation[:, reached]) / np.sqrt(shares[reached])
         self.stiffness = np.where(shares > 1 - 1e-9, 0.0, 1 / shares.clip(min=1e-11) - 1)[reached] / self.unit
         self.n_free = int(np.sum(self.stiffness == 0))
 
     def scores(self, cross: np.ndarray) -> np.ndarray:
         """Of columns v with the sums ``C' v``: their coordinates in the orthonormal eigenvectors of P."""
-        return self.basis.T @ cross
+        return product(self.basis.T, cross)
 
     def shrinkage(self, smoothing: float | np.ndarray) -> np.ndarray:
         """The eigenvalues of P."""
@@ -131,7 +132,7 @@ class Smoother:
         """The smoothing of greatest restricted likelihood, for a response v with sums ``C' v`` and ``v' v``."""
         candidates = self.unit * 10 ** np.linspace(-4, 8, 241)
         shrinkage = self.shrinkage(candidates)
-        misfit = np.maximum(total - shrinkage @ self.scores(cross) ** 2, 1e-14 * total)
+        misfit = np.maximum(total - product(shrinkage, self.scores(cross) ** 2), 1e-14 * total)
         cost = (self.n - self.n_free) * np.log(misfit) - np.log1p(-shrinkage[:, self.stiffness > 0]).sum(1)
         return float(candidates[cost.argmin()])
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from scipy.linalg import cho_factor, cho_solve
 from torch import Tensor
+
+from pyro_invariance.stats.host import positive_inverse
 
 _ROUNDS = 12
 _VARIANCE_RANGE = (1e-5, 1e6)
@@ -28,7 +29,7 @@ def prior_variances(
     variances, noise = np.array([1.0 if variance is None else variance for variance in given]), 1.0
     for _ in range(_ROUNDS):
         precision = gram / noise + np.diag(1 / variances[owner])
-        covariance = cho_solve(cho_factor(precision), np.eye(len(owner)))
+        covariance = positive_inverse(precision)
         mean = covariance @ cross / noise
         determined = 1 - covariance.diagonal() / variances[owner]
         squares, counts = (np.bincount(owner, terms, len(groups)) for terms in (mean**2, determined))

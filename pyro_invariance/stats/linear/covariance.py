@@ -71,7 +71,7 @@ def _from_mean_residuals(
         own, moves = (reduce(add, rows.shards.gather(members @ part)) for part in (own, moves))
     first, cross = own @ np.eye(len(contrasts), 1)[:, 0], own.T @ moves
     variances = own.power(2).sum(0) - 2 * (cross * contrasts).sum(1)
-    variances[1:] += first @ first - 2 * (own.T @ first)[1:] + 2 * contrasts[1:] @ cross[0]
+    variances[1:] += np.square(first).sum() - 2 * (own.T @ first)[1:] + 2 * contrasts[1:] @ cross[0]
     return variances if clusters is not None else reduce(add, rows.shards.gather(variances))
 
 

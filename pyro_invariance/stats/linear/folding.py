@@ -86,7 +86,7 @@ def _folded_rows(data: Dataset, foldable: Collection[str]) -> Rows | None:
     if present.sum() <= (count - 1 if is_control else width):
         return None  # a control without weight is an error, which names its dummy
     roots, scores = np.sqrt(weights[present, None]), np.zeros((count, width))
-    scores[present] = np.linalg.qr(totals[present] / roots).Q[:, 1:] / roots
+    scores[present] = torch.linalg.qr(torch.from_numpy(totals[present] / roots)).Q.numpy()[:, 1:] / roots
     scores = data.shards.first(scores)
     schema = _Scored(label.schema.names * width, (None,) * width, scores=torch.tensor(scores, device=codes.device))
     folded = _SplicedRows(data, table, position, [replace(label, schema=schema)])
