@@ -8,7 +8,8 @@ import re
 import time
 import warnings
 
-from breadth_jobs import EVERY, JOBS, Case
+import breadth_jobs  # noqa: F401  (fills JOBS)
+from breadth_cases import EVERY, JOBS, Case
 from timing import duration, header, options, peer_seconds, row, seconds
 
 BUDGET = 0.05

@@ -162,10 +162,10 @@ class LinearSets:
 def _distances(residuals: Tensor) -> Tensor:
     """The mean distance of each row's entries from their median, and the mean square of it. Overwrites the rows."""
     n = residuals.shape[1]
-    if not residuals.is_cpu:
+    if residuals.is_cpu:
+        rows = residuals.numpy()
+        rows.partition(n // 2, axis=1)  # several times faster than the median of PyTorch or NumPy
+        rows -= (rows[:, : (n + 1) // 2].max(1, keepdims=True) + rows[:, n // 2, None]) / 2
+    else:
         residuals -= residuals.sort().values[:, (n - 1) // 2 : n // 2 + 1].mean(1, keepdim=True)
-        return torch.stack([residuals.abs().mean(1), residuals.square().mean(1)])
-    rows = residuals.numpy()
-    rows.partition(n // 2, axis=1)  # several times faster than the median of PyTorch or NumPy
-    rows -= (rows[:, : (n + 1) // 2].max(1, keepdims=True) + rows[:, n // 2, None]) / 2
-    return torch.from_numpy(np.stack([np.abs(rows, out=rows).mean(1), np.vecdot(rows, rows) / n]))
+    return torch.stack([residuals.abs_().mean(1), residuals.square_().mean(1)])
