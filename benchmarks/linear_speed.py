@@ -83,9 +83,5 @@ if __name__ == "__main__":
         against_peers(n, device)
     header("job without a peer", "result")
     row("extra memory at 1e6 rows (208 MB of input): arrays, DataFrames", "{:.0f} MB, {:.0f} MB".format(*memory))
-    data = design(3000)
-    for covariance in ("classical", "robust"):
-        model = inv.KClass("liml", covariance=covariance).fit(*data)
-        row(f"`summary()`, {covariance}", duration(seconds(model.summary)))
     scm = inv.SCM(inv.zoo.underidentified_linear, "H", device=device)
     row("`identify`, two predictors", duration(seconds(lambda: inv.identify(scm, "Y", ["X1", "X2"], "A"))))

@@ -65,6 +65,22 @@ def cluster(table):
     return table.index.to_numpy() % 30 + (table["a"].to_numpy() > 1) * 0.5
 
 
+def by_site(group):
+    table = shard(3000, group)
+    x, y, a = (table[name] for name in "xya")
+    sites = pd.Categorical((table["a"].clip(-2, 2) * 25).round() + 0.0)
+    fits = [
+        inv.KClass(covariance="robust").fit(x, y, a**3 + table["w"], sites, clusters=clusters, process_group=group)
+        for clusters in (None, cluster(table))
+    ]
+    table = shard(36_000, group)
+    trainer = inv.Trainer(inv.HSICPenalty(max_rank=8), weight=50, progress=False, process_group=group)
+    torch.manual_seed(0)
+    line_fit = trainer.fit(line()(), table["x"], table["y"], pd.Categorical(table["a"].round(1) + 0.0))
+    errors = np.concatenate([part for fit in fits for part in (fit.control_coef_, fit.control_std_errors_)])
+    return [*errors, *line_fit.predict(POINTS), line_fit.p_value]
+
+
 # With the tolerance beside one process.
 JOBS = {
     "moments": (trained(line(2), 36_000, True, penalty=inv.MomentPenalty()), 1e-4),
@@ -78,6 +94,7 @@ JOBS = {
     "pulse": (estimated(inv.PULSE(), 1000), 1e-8),
     "clusters": (estimated(inv.KClass(), 1000, clusters=cluster, sample_weight=lambda t: t["w"].abs()), 1e-8),
     "anchor": (estimated(inv.AnchorRegression("cv"), 1000, environments=cluster), 1e-8),
+    "categories": (by_site, 1e-4),
     "nile": (estimated(inv.NILE(), 36_000), 1e-5),
     "hsicx": (estimated(inv.HSICX("spline", progress=False), 36_000), 0.01),
 }

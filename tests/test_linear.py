@@ -370,3 +370,37 @@ x, y, a = confounded_rows(60)
 def test_errors_name_the_cause(model, arguments, message):
     with pytest.raises(ValueError, match=message):
         model.fit(**{"X": x, "y": y, "instruments": a, **arguments})
+
+
+@pytest.mark.parametrize(
+    ("model", "role"),
+    [
+        (inv.KClass("liml"), "instruments"),
+        (inv.KClass(covariance="robust"), "instruments"),
+        (inv.KClass(covariance="robust"), "controls"),
+        (inv.PULSE(convention="pulse_paper"), "controls"),
+        (inv.AnchorRegression("cv"), "instruments"),
+        (inv.AnchorRegression(3, ridge=0.1, lasso=0.01), "controls"),
+    ],
+)
+def test_many_categories_give_the_results_of_their_dummies(model, role):
+    rng = np.random.default_rng(0)
+    codes, (a, h, e) = np.arange(900) % 90, rng.normal(size=(3, 900))
+    x, labels = rng.normal(size=90)[codes] + a + h, pd.Series(codes, dtype="category", name="site")
+    dummies, results = {f"site[{code}]": codes == code for code in range(1, 90)}, []
+    for sites in (labels, dummies):
+        instruments, controls = (sites, None) if role == "instruments" else (a, sites)
+        # The dummies' own order of environments is not that of the labels.
+        extras = {"environments": labels} if sites is dummies and getattr(model, "gamma", 0) == "cv" else {}
+        model.fit(x, x + h + e, instruments, controls, **extras)
+        results.append((str(model.summary()), model.predict(x, controls), getattr(model, "cv_errors_", 0)))
+    assert results[0][0] == results[1][0]
+    for folded, plain in zip(results[0][1:], results[1][1:], strict=True):
+        np.testing.assert_allclose(folded, plain, atol=1e-8)
+
+
+@pytest.mark.parametrize("penalty", ["ridge", "lasso"])
+def test_a_penalised_fit_with_more_predictors_than_rows_plots(penalty):
+    rng = np.random.default_rng(0)
+    X, a = rng.normal(size=(30, 50)), rng.normal(size=30)
+    assert inv.AnchorRegression(4, **{penalty: 0.1}).fit(X, X[:, 0] + a, a).plot().lines

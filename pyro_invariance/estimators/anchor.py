@@ -117,6 +117,16 @@ class AnchorRegression(LinearEstimator):
         mse = np.square(factors.values(residuals)).sum(0) / factors.n
         return AnchorPath(np.array(gammas, float), coef, others[:, intercept:], others[:, :intercept].sum(1), mse)
 
+    def _foldable(self, data: Dataset) -> Sequence[str]:
+        if self.gamma != "cv":
+            return super()._foldable(data)
+        # Means by category stand in for the dummies only while whole categories are left out.
+        return ["instruments"] if "environments" not in data.extras and data.instruments.cells.shape[1] == 1 else []
+
+    def _along_path(self, slacks: np.ndarray) -> np.ndarray:
+        """With this fit's penalties. A lasso needs a finite gamma."""
+        return self._solve(self._factors, list(1 / slacks.clip(min=slacks[-2] if self._penalties[1] else 1e-300)))
+
     def _candidates(self) -> Sequence[float]:
         return self.gammas if self.gammas is not None else GAMMAS[:-1] if self._penalties[1] else GAMMAS
 

@@ -11,14 +11,19 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from pyro_invariance.estimators.base import Estimator
-from pyro_invariance.inputs.dataset import Dataset, answer_like, read_design
+from pyro_invariance.inputs.dataset import Dataset, answer_like, read_new_rows
 from pyro_invariance.inputs.settings import Device, require_choice, require_known, require_number
 from pyro_invariance.report.figures import plot_trade_off
 from pyro_invariance.report.summary import Summary, describe_rows, summarise
-from pyro_invariance.stats.linear.anderson_rubin import AndersonRubin, Intervals, RobustAndersonRubin
+from pyro_invariance.stats.linear.anderson_rubin import (
+    MAX_ROBUST_MOMENTS,
+    AndersonRubin,
+    Intervals,
+    RobustAndersonRubin,
+)
 from pyro_invariance.stats.linear.covariance import count_clusters
 from pyro_invariance.stats.linear.diagnosis import Diagnosis
-from pyro_invariance.stats.linear.factorisation import Factorisation
+from pyro_invariance.stats.linear.folding import FOLDABLE, factorise
 from pyro_invariance.stats.linear.rows import Rows
 from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.outcomes import Status
@@ -38,11 +43,18 @@ class LinearEstimator(Estimator):
     def _read(self, X: Any, y: Any, instruments: Any, controls: Any, **extras: Any) -> tuple[Dataset, Rows]:
         self._forget()
         data = Dataset.read(X, y, instruments, controls, missing=self.missing, device=self.device, **extras)
-        rows = Rows(data, bool(self.fit_intercept))
-        self._factors = Factorisation(rows.triangle(), rows.layout, rows.n)
+        robust_moments = 0 if self._is_classical(data) else MAX_ROBUST_MOMENTS
+        rows, self._factors = factorise(data, bool(self.fit_intercept), robust_moments, self._foldable(data))
         # The classical test refers _scale |P r|^2 / |r|^2 to a chi-square law with _df degrees of freedom.
         self._scale, self._df = float(self._factors.residual_df), self._factors.k
         return data, rows
+
+    def _is_classical(self, data: Dataset) -> bool:
+        return True
+
+    def _foldable(self, data: Dataset) -> Sequence[str]:
+        """The arguments in which a label column need not become dummies."""
+        return FOLDABLE
 
     def _keep(self, data: Dataset, coef: np.ndarray, status: Status) -> None:
         factors, layout = self._factors, self._factors.layout
@@ -69,9 +81,9 @@ class LinearEstimator(Estimator):
     def predict(self, X: Any, controls: Any = None) -> Any:
         """Predictions of shape (n,): a tensor for tensors, else a NumPy array. Named columns go by name."""
         check_is_fitted(self)
-        design = read_design(X, controls, self._schemas)
-        slopes = design.new_tensor(np.concatenate([self.coef_, self.control_coef_]))
-        return answer_like(design @ slopes + self.intercept_, X, controls)
+        tables = zip(read_new_rows(X, controls, self._schemas), (self.coef_, self.control_coef_), strict=False)
+        first, *rest = (table.times(table.values.new_tensor(slopes)) for table, slopes in tables)
+        return answer_like(sum(rest, first + self.intercept_), X, controls)
 
     @property
     def diagnostics_(self) -> Diagnosis:
@@ -84,17 +96,20 @@ class LinearEstimator(Estimator):
         check_is_fitted(self)
         factors = self._factors
         slacks = np.append(np.geomspace(1, 0.01 / factors.n, 60), 0)
-        coefs = [*map(factors.path.coef, slacks), self.coef_]
+        coefs = [*self._along_path(slacks), self.coef_]
         losses = [factors.sums_of_squares(coef)[1] / factors.n for coef in coefs]
         p_values = list(map(self._p_value, coefs))
         return plot_trade_off(losses[:-1], p_values[:-1], (losses[-1], p_values[-1]), self._level, ax)
+
+    def _along_path(self, slacks: np.ndarray) -> np.ndarray:
+        return np.array([self._factors.path.coef(slack) for slack in slacks])
 
     def _terms(self) -> tuple[list[str], np.ndarray]:
         """The names and coefficients of the predictors, the controls and any intercept."""
         layout = self._factors.layout
         names = [
             *self.coef_names_,
-            *layout.names[layout.controls][layout.intercept :],
+            *layout.control_names,
             *layout.names[: layout.intercept],
         ]
         return names, np.concatenate([self.coef_, self.control_coef_, [self.intercept_] * layout.intercept])
@@ -117,6 +132,9 @@ class InstrumentalEstimator(LinearEstimator):
     """A linear estimator that takes the instruments to be valid, and so can test values of the causal effect."""
 
     covariance: str
+
+    def _is_classical(self, data: Dataset) -> bool:
+        return self.covariance == "classical" and "clusters" not in data.extras
 
     def _prepare_inference(self, data: Dataset, rows: Rows) -> tuple[str, Tensor | None]:
         """The kind of covariance in force, and any clusters. Only the robust kinds cost a pass over the rows."""

@@ -29,7 +29,10 @@ def read_table(data: Any, argument: str, like: Schema | None = None) -> Table:
     """Read one argument, as the schema ``like`` if given. Gaps are kept; tensors keep device and graph."""
     if isinstance(data, Table):
         return data
-    table = _read_plain_numbers(data, argument) or _read_container(data, argument, like)
+    if isinstance(data, Tensor | np.ndarray):
+        table = _read_array(data, argument)
+    else:
+        table = _read_plain_numbers(data, argument) or _read_container(data, argument, like)
     return table if like is None else table.conform(like)
 
 
@@ -92,20 +95,25 @@ def _wrap(data: Any) -> Any:
 
 
 def _read_plain_numbers(data: Any, argument: str) -> Table | None:
-    """A pandas frame or series of plain numbers, in one piece and often without a copy; else None."""
-    if nw.dependencies.is_pandas_dataframe(data):
-        names, types = data.columns.tolist(), data.dtypes.tolist()
-    elif nw.dependencies.is_pandas_series(data):
-        names, types = [data.name], [data.dtype]
+    """A pandas or polars frame or series of plain numbers, in one piece and often without a copy; else None."""
+    if (is_frame := nw.dependencies.is_pandas_dataframe(data)) or nw.dependencies.is_pandas_series(data):
+        names, types = (data.columns.tolist(), data.dtypes.tolist()) if is_frame else ([data.name], [data.dtype])
+        _require_distinct(names, argument)
+        if not all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in types):
+            return None
+        array, index = data.to_numpy(types[0] if len(set(types)) == 1 else np.float64), data.index
+    elif nw.dependencies.is_polars_dataframe(data) or nw.dependencies.is_polars_series(data):
+        frame = data.to_frame() if nw.dependencies.is_polars_series(data) else data
+        names, types = frame.columns, frame.dtypes
+        if len(set(types)) != 1 or str(types[0]) not in ("Float32", "Float64", "Int32", "Int64"):
+            return None
+        array, index = data.to_numpy(), None
     else:
         return None
-    _require_distinct(names, argument)
-    if not all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in types):
-        return None
-    table = _read_array(data.to_numpy(types[0] if len(set(types)) == 1 else np.float64), argument)
+    table = _read_array(array, argument)
     named = any(isinstance(name, str) and name for name in names)
     schema = Schema(tuple(map(str, names)), table.schema.levels, named=True) if named else table.schema
-    return Table(argument, table.cells, schema, data.index)
+    return Table(argument, table.cells, schema, index)
 
 
 def _require_distinct(names: Iterable[Hashable], argument: str) -> None:

@@ -215,6 +215,11 @@ def _column_names(controls: Any, y: Any) -> list[str]:
 
 def read_design(X: Any, controls: Any, schemas: Mapping[str, Schema]) -> Tensor:
     """New rows, in the columns of :meth:`Dataset.design`."""
+    return _side_by_side(read_new_rows(X, controls, schemas))
+
+
+def read_new_rows(X: Any, controls: Any, schemas: Mapping[str, Schema]) -> list[Table]:
+    """X and any controls, as they were fitted."""
     if controls is None and (own := schemas.get("controls")):
         if own.within:
             X, controls = read_rows({"X": X}, like={"X": own.within}, min_rows=1)[0]["X"].split(own.names)
@@ -226,7 +231,7 @@ def read_design(X: Any, controls: Any, schemas: Mapping[str, Schema]) -> Tensor:
             f"The model was fitted with {fitted}. {'Pass' if controls is None else 'Omit'} controls= here."
         )
     tables, _ = read_rows({"X": X, "controls": controls}, like=schemas, min_rows=1)
-    return _side_by_side(list(tables.values()))
+    return list(tables.values())
 
 
 def _side_by_side(tables: list[Table]) -> Tensor:

@@ -125,6 +125,17 @@ class Table:
         """The numeric matrix whose columns are ``schema.design_names``."""
         return self.schema.design(self.values, self.argument)
 
+    def times(self, slopes: Tensor) -> Tensor:
+        """``design() @ slopes``, without forming dummies."""
+        if not any(self.schema.levels):
+            return self.values @ slopes
+        parts = slopes.split([1 if levels is None else len(levels) - 1 for levels in self.schema.levels])
+        terms = [
+            column * part if levels is None else torch.cat([part.new_zeros(1), part])[column.long()]
+            for column, part, levels in zip(self.values.T, parts, self.schema.levels, strict=True)
+        ]
+        return sum(terms[1:], terms[0])
+
     def conform(self, schema: Schema) -> Table:
         """These rows in the column order and category numbering of the table that was fitted."""
         own = self.schema

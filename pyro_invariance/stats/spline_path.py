@@ -11,6 +11,8 @@ from torch import Tensor
 
 from pyro_invariance.stats.additive import AdditiveSplines, Smoother
 from pyro_invariance.stats.chunks import chunk_rows, in_steps
+from pyro_invariance.stats.groups import count_categories, group_shares, group_sums
+from pyro_invariance.stats.host import product
 from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.streams import Streams, total
 
@@ -29,14 +31,19 @@ class SplinePath:
         self.n, self.mean = rows.shards.n_rows(rows.response), float(rows.shards.mean(rows.response))
         self.splines, k = splines, splines.size + 1
 
-        def products(x: Tensor, y: Tensor, a: Tensor) -> Tensor:
-            columns = torch.cat([splines.matrix(x), y[:, None] - self.mean, of_instruments.matrix(a)], 1)
-            return columns.T @ columns
+        count, given = count_categories(rows.instruments.sample), rows.instruments.values
 
-        summed = in_steps(products, chunk_rows((k + of_instruments.size) // 4, rows.response.device))
-        sums = total(summed, rows.predictors.values, rows.response, rows.instruments.values).cpu().numpy()
+        def products(x: Tensor, y: Tensor, a: Tensor) -> Tensor:
+            blocks = [splines.matrix(x), y[:, None] - self.mean]
+            columns = torch.cat(blocks if count else [*blocks, of_instruments.matrix(a)], 1)
+            gram = columns.T @ columns
+            return torch.cat([gram, group_sums(columns, a, count)]) if count else gram  # a lone label needs no dummies
+
+        summed = in_steps(products, chunk_rows((k + (0 if count else of_instruments.size)) // 4, given.device))
+        sums = total(summed, rows.predictors.values, rows.response, given).cpu().numpy()
         self.gram, self.cross, self.roughness = sums[:k, :k], sums[k:, :k], splines.roughness()
-        self.smoother = Smoother(sums[k:, k:], of_instruments.roughness(), self.n)
+        gram = np.diag(self.n * group_shares(given, count).cpu().numpy()) if count else sums[k:, k:]
+        self.smoother = Smoother(gram, of_instruments.roughness(), self.n)
         if self.smoother.n_free + splines.n_free >= self.n:
             raise ValueError(f"Too few rows: the lines and categories of X and the instruments use up all {self.n}.")
         self.is_smoothing_scaled = smoothing == "auto"
@@ -49,7 +56,7 @@ class SplinePath:
         self.shrinkage = self.smoother.shrinkage(self.instrument_smoothing)
         self.scores = self.smoother.scores(self.cross)
         smoothed = self.shrinkage[:, None] * self.scores
-        self.smoothed_gram = smoothed.T @ smoothed
+        self.smoothed_gram = product(smoothed.T, smoothed)
 
     def smoothing_at(self, slack: float) -> float:
         """The factor of the roughness, once the objective is divided by ``1 + weight``."""

@@ -89,19 +89,20 @@ class SplineFeatures(nn.Module):
 
     def __init__(self, X: Tensor) -> None:
         super().__init__()
-        self.curves: dict[int, tuple[SplineBasis, np.ndarray]] = {}
+        self.curves: dict[int, tuple[SplineBasis, Tensor]] = {}
         for position, column in enumerate(X.T):
             if len(column.unique()) > 3:
                 basis = SplineBasis.covering(column, _SPLINES)
                 _, sizes, directions = np.linalg.svd(basis.roughness_root() * float(column.std()) ** 1.5)
-                self.curves[position] = basis, directions[: basis.size - 2][::-1].T / sizes[: basis.size - 2][::-1]
+                mixing = directions[: basis.size - 2][::-1].T / sizes[: basis.size - 2][::-1]
+                self.curves[position] = basis, X.new_tensor(mixing)
 
     def names(self, columns: list[str]) -> list[str]:
         sizes = {columns[position]: mixing.shape[1] for position, (_, mixing) in self.curves.items()}
         return [*columns, *(f"{name}:curve{k}" for name, size in sizes.items() for k in range(size))]
 
     def forward(self, X: Tensor) -> Tensor:
-        curves = [basis.matrix(X[:, j]) @ X.new_tensor(mixing) for j, (basis, mixing) in self.curves.items()]
+        curves = [basis.matrix(X[:, j]) @ mixing.to(X) for j, (basis, mixing) in self.curves.items()]
         return torch.cat([X, *curves], 1)
 
     def prior(self, features: Tensor, n_predictors: int, response: Tensor) -> tuple[Tensor, float]:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import narwhals as nw
 import numpy as np
-from sklearn.compose import ColumnTransformer
 
 from pyro_invariance.estimators.subsets.regressors import FOLDS, CrossFitting, require_regressor
 from pyro_invariance.inputs.labels import read_environments
@@ -182,6 +181,8 @@ def _variances(
 
 def _presenter(regressor: Any, X: Any, schema: Schema) -> Callable[[np.ndarray], Any]:
     """A regressor that picks its own columns gets the table back, with its labels."""
+    from sklearn.compose import ColumnTransformer  # slow to import
+
     frame = nw.from_native(X, eager_only=True, pass_through=True)
     parts = regressor.get_params().values()
     if not isinstance(frame, nw.DataFrame) or not any(isinstance(part, ColumnTransformer) for part in parts):
