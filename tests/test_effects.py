@@ -165,10 +165,12 @@ def test_pyro_draws_the_quasi_posterior(method):
     assert 1.96 * float(draws.std()) == pytest.approx(float(upper - estimate), rel=0.25)
 
 
-def test_strong_two_point_confounding_does_not_trap_the_search():
+@pytest.mark.parametrize("labelled", [False, True])
+def test_strong_two_point_confounding_does_not_trap_the_search(labelled):
     a, _, _, h, e, _, f, _ = np.random.default_rng(1).normal(size=(8, 1500))
+    instrument = pd.qcut(a, 150, labels=False).astype(str).astype(object) + "th" if labelled else a
     x = a + 2 * np.sign(h) + 0.3 * e
-    model = inv.HSICX(goal="causal").fit(x, np.tanh(x) + 2 * np.sign(h) + 0.3 * f, a)
+    model = inv.HSICX(goal="causal").fit(x, np.tanh(x) + 2 * np.sign(h) + 0.3 * f, instrument)
     assert np.mean((model.predict(x) - np.tanh(x)) ** 2) < 0.1
 
 

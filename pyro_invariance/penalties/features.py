@@ -12,7 +12,7 @@ from pyro_invariance.inputs.settings import require_number
 from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.penalties.base import BoundPenalty, Penalty, read_instruments
 from pyro_invariance.stats.null_law import InvarianceTest, with_lengths
-from pyro_invariance.stats.projection import centred, project_out
+from pyro_invariance.stats.projection import centred, cross, project_out
 from pyro_invariance.stats.streams import LazyRows, Matrix, Stream, n_rows, shards_of, total
 
 
@@ -102,7 +102,7 @@ class BoundFeatures(BoundPenalty):
         return u_statistic(total(sums, standard, features), m)
 
     def features_times(self, columns: Tensor) -> Tensor:
-        return self.features.T @ columns
+        return cross(self.features, columns)
 
     def feature_variance(self) -> Tensor:
         return self.features.square().sum() / self.n

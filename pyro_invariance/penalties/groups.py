@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class BoundGroups(BoundFeatures):
         return self.indicators.times(self.chunked(self.residual_sums)(standard, features))
 
     def features_times(self, columns: Tensor) -> Tensor:
-        return self.indicators.times(group_sums(columns, self.features, len(self.scales))).T
+        return self.indicators.times(total(partial(group_sums, count=len(self.scales)), columns, self.features)).T
 
     def feature_variance(self) -> Tensor:
         return self.shares @ self.indicators.lengths

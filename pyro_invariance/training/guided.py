@@ -5,7 +5,6 @@ from __future__ import annotations
 from torch import Tensor
 
 from pyro_invariance.penalties.features import BoundFeatures
-from pyro_invariance.stats.projection import cross
 from pyro_invariance.training.confounding import Confounding, least_strength
 from pyro_invariance.training.path import Candidate, Path
 from pyro_invariance.training.problem import Objective
@@ -59,7 +58,9 @@ def _mean_independent(path: Path, confounding: Confounding, ordinary: Candidate)
     assert isinstance(bound, BoundFeatures)
 
     def loss(residual: Tensor) -> Tensor:
-        return confounding.loss(residual) + cross(bound.features, residual).square().sum() / (n**2 * path.reference)
+        return confounding.loss(residual) + bound.features_times(residual[:, None]).square().sum() / (
+            n**2 * path.reference
+        )
 
     return path.solver.minimise(
         Objective(problem, 1.0, 0.0, path.decay / n, 1.0, loss), ordinary.parameters, path.report

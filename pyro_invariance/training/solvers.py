@@ -41,6 +41,8 @@ class FullBatch:
     def minimise(self, objective: Objective, start: Tensor, report: Report) -> tuple[Tensor, bool]:
         """The best parameters found, and whether they converged."""
         sizes = objective.problem.step_sizes
+        if not objective.problem.is_network:  # where the data says little, the ridge sets the curvature
+            sizes = (sizes**-2 + objective.ridge / objective.stiffness).rsqrt()
 
         def evaluate(point: Tensor) -> tuple[float, Tensor]:
             value, gradient = objective.value_and_gradient(point * sizes)
