@@ -18,7 +18,7 @@ MEANINGS = {
     "interrupted": "Training was interrupted, and the best model so far was kept.",
 }
 PREDICTION_ONLY = (
-    "It leans towards the ordinary fit as far as the test allows: use it to predict under interventions on the "
+    "It may lean towards the ordinary fit as far as the test allows: use it to predict under interventions on the "
     "instruments like those in the data, not to read off causal effects."
 )
 
