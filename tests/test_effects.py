@@ -189,3 +189,12 @@ def test_confounding_that_multiplies_is_removed_in_the_long_tail_too(rng):
     model = inv.HSICX(goal="causal").fit(x, 8 * (h - 2) + 4 * f - 25 * np.tanh(x / 40), a)
     tail = np.quantile(x, [0.9, 0.99, 0.995])
     assert model.predict(tail) == pytest.approx(-25 * np.tanh(tail / 40), abs=4)
+
+
+def test_noise_free_and_label_only_data_have_answers():
+    x, y, a = confounded_rows()
+    exact = inv.HSICX("linear").fit(x, 2 * x, a)
+    np.testing.assert_allclose(exact.conf_set(), [(2, 2)])
+    assert exact.effect(torch.tensor(0.0), torch.tensor(1.0)).estimate == pytest.approx(2)
+    assert inv.HSICX("linear", weight=0).fit(np.where(x > 0, "high", "low"), y, a).plot().lines
+    plt.close("all")

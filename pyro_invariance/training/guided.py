@@ -58,10 +58,8 @@ def _mean_independent(path: Path, confounding: Confounding, ordinary: Candidate)
     assert isinstance(bound, BoundFeatures)
 
     def loss(residual: Tensor) -> Tensor:
-        return confounding.loss(residual) + bound.features_times(residual[:, None]).square().sum() / (
-            n**2 * path.reference
-        )
+        moments = bound.features_times(residual[:, None]) / n
+        return confounding.loss(residual) + moments.square().sum() / path.reference
 
-    return path.solver.minimise(
-        Objective(problem, 1.0, 0.0, path.decay / n, 1.0, loss), ordinary.parameters, path.report
-    )[0]
+    objective = Objective(problem, 1.0, 0.0, path.decay / n, 1.0, loss)
+    return path.solver.minimise(objective, ordinary.parameters, path.report)[0]

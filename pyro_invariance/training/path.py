@@ -15,6 +15,8 @@ from pyro_invariance.training.solvers import Report, Solver
 # Pairs of a growth in the loss and the p-value above which the change that caused it counts as unrelated.
 _INFLATION_LIMITS = ((1.25, 0.2), (1.5, 0.005))
 _HOPELESS = 1e-100
+EXACT_FIT = 1e-5
+"""A residual below this share of the response's spread is rounding error, which says nothing about invariance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +77,7 @@ class Path:
         residual = problem.residual_at(parameters)
         with torch.no_grad():
             loss, penalty = float(problem.mean_loss(residual)), float(problem.bound.value(residual, None))
-            # The residual of an exact fit is rounding error, which says nothing about invariance.
-            exact = problem.shards.std(residual) < 1e-5 * problem.spread
+            exact = problem.shards.std(residual) < EXACT_FIT * problem.spread
             p_value = 1.0 if exact else float(problem.bound.test_vector(residual).p_value)
         self.candidates.append(Candidate(strength, parameters, loss, penalty, p_value, converged))
         return self.candidates[-1]

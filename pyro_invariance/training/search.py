@@ -99,9 +99,7 @@ class Search:
             return Outcome(last, "fixed" if last.converged or self.solver.epochs else "not_converged")
         passes = ordinary.p_value >= self.alpha
         if self.goal == "causal" or not passes:
-            self.guided = guided_fit(
-                self.path, ordinary, self.alpha, self._least if self.goal == "prediction" else math.inf
-            )
+            self.guided = guided_fit(path, ordinary, self.alpha, math.inf if self.goal == "causal" else self._least)
         if self.guided and self.guided.p_value >= self.alpha:
             outcome = Outcome(self.guided, "unconstrained" if passes else "invariant")
         else:

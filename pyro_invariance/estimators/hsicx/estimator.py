@@ -29,6 +29,7 @@ from pyro_invariance.stats.linear.anderson_rubin import Intervals
 from pyro_invariance.stats.projection import require_full_rank
 from pyro_invariance.stats.streams import Streams, working_sample
 from pyro_invariance.training.fit import Fit
+from pyro_invariance.training.path import EXACT_FIT
 from pyro_invariance.training.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -178,9 +179,11 @@ class HSICX(CurveEstimator):
     def plot(self, ax: Axes | None = None, *, predictor: str | None = None) -> Axes:
         """The fitted curve along one predictor, and the causal one with its pointwise band (see :meth:`effect`).
 
-        Other columns are held at their medians. ``fit_.plot()`` shows the search.
+        Other columns are held at their medians. ``fit_.plot()`` shows the search, as this does if X holds only labels.
         """
         check_is_fitted(self)
+        if predictor is None and all(self.supports_[0].schema.levels):
+            return self.fit_.plot(ax)
         name, grid, support, X = self._line_through_centre(predictor)
         design = read_design(X, self._typical_controls(len(X)), self.fit_.schemas)
         causal, lower, upper = (part.cpu().numpy() for part in self._causal().values(design, self.alpha))
@@ -220,6 +223,8 @@ class HSICX(CurveEstimator):
         with torch.no_grad():
             features = design if self.phi == "linear" else self.model_[0](design)  # type: ignore[index]
             residual = data.response - self.model_(design)
+            if residual.std() < EXACT_FIT * data.response.std():
+                return [(float(self.coef_[position]),) * 2]
             return inversion.conf_set(bound, features[:, : len(names)], residual, position, self.coef_[position], alpha)
 
     def _causal(self) -> CausalFunction:
@@ -232,7 +237,8 @@ class HSICX(CurveEstimator):
 
     def _read_setting(self, X: Any, controls: Any) -> Tensor:
         schemas = self.fit_.schemas
-        rows = read_rows({"X": [X] if np.isscalar(X) else X}, like=schemas, min_rows=1)[0]["X"]
+        lone = [X] if np.isscalar(X) else X[None] if getattr(X, "ndim", None) == 0 else X
+        rows = read_rows({"X": lone}, like=schemas, min_rows=1)[0]["X"]
         held = (
             self._typical_controls(1) if controls is None else read_table(controls, "controls", schemas.get("controls"))
         )
