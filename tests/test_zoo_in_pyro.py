@@ -69,7 +69,7 @@ def test_svi_infers_the_hidden_cause():
     ("model", "arguments", "site", "shape"),
     [
         (zoo.VARModel.random(1, 1, seed=0), (30,), "Y", (30,)),
-        (zoo.maillard(), (), "Amadori", (11,)),
+        (zoo.maillard(), (2,), "Amadori", (2, 11)),
         (zoo.LinearSCM.random(2, 1, seed=0), (), "Y", ()),
     ],
 )

@@ -60,6 +60,7 @@ class NILE(CurveEstimator):
 
     Examples
     --------
+    >>> import numpy as np
     >>> a, h, e = np.random.default_rng(0).uniform(-1, 1, size=(3, 20_000))
     >>> x = a + h
     >>> model = NILE().fit(x, np.sin(x) + h + e / 4, a)
