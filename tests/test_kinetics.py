@@ -26,7 +26,7 @@ def ragged():
     return data[(step != data.experiment + 3) & (data.repetition <= data.experiment)]
 
 
-def spline_residual(times, y, penalty, slopes=None):
+def spline_residual(times, y, smoothing, slopes=None):
     """From the Lagrange conditions, with SciPy's splines and numerical integration."""
     basis = interpolate.BSpline(np.pad(times, 3, mode="edge"), np.eye(len(times) + 2), 3)
     pieces = [
@@ -34,7 +34,7 @@ def spline_residual(times, y, penalty, slopes=None):
         for ends in itertools.pairwise(times)
     ]
     B, D = basis(times), basis(times, 1)[: 0 if slopes is None else None]
-    system = np.block([[B.T @ B + penalty * sum(pieces), D.T], [D, np.zeros((len(D), len(D)))]])
+    system = np.block([[B.T @ B + smoothing * sum(pieces), D.T], [D, np.zeros((len(D), len(D)))]])
     return y - B @ linalg.solve(system, np.append(B.T @ y, [] if slopes is None else slopes))[: B.shape[1]]
 
 
@@ -67,18 +67,18 @@ def auroc(fit, study):
 @pytest.mark.parametrize("criterion", ["absolute", "relative", "max_absolute", "max_relative"])
 def test_published_scores_follow_their_definition(criterion, signs):
     models = [TERMS[:1], [TERMS[0], TERMS[3]], TERMS[1:4], TERMS[1:]]
-    estimator = inv.CausalKinetiX(models=models, criterion=criterion, signs=signs, average=False, penalty=9.0)
+    estimator = inv.CausalKinetiX(models=models, criterion=criterion, signs=signs, average=False, smoothing=9.0)
     fit = estimator.fit(ragged(), "Amadori")
     assert sorted(len(model.terms) for model in fit.models_) == [1, 2, 3, 4]
     for model in fit.models_:
         assert model.score == pytest.approx(published_score(ragged(), model.terms, criterion, signs), rel=1e-7)
 
 
-@pytest.mark.parametrize("penalty", [1e-3, 10.0, 1e4])
-def test_the_free_smoother_agrees_with_scipy(penalty, rng):
+@pytest.mark.parametrize("smoothing", [1e-3, 10.0, 1e4])
+def test_the_free_smoother_agrees_with_scipy(smoothing, rng):
     times, y = np.cumsum(rng.uniform(0.1, 3, 12)), rng.normal(size=12)
-    fitted = Smoother(torch.tensor(times)).fits(torch.tensor(y), torch.tensor([penalty, 1e20], dtype=torch.float64))
-    np.testing.assert_allclose(fitted[0], interpolate.make_smoothing_spline(times, y, lam=penalty)(times), atol=1e-7)
+    fitted = Smoother(torch.tensor(times)).fits(torch.tensor(y), torch.tensor([smoothing, 1e20], dtype=torch.float64))
+    np.testing.assert_allclose(fitted[0], interpolate.make_smoothing_spline(times, y, lam=smoothing)(times), atol=1e-7)
     np.testing.assert_allclose(fitted[1], np.polyval(np.polyfit(times, y, 1), times), atol=1e-9)
 
 
@@ -216,7 +216,7 @@ def on_device(device, **options):
 
 
 DEVICE_JOBS = [
-    {"criterion": "max_relative", "ranking": "hypergeometric", "average": False, "penalty": 1.0},
+    {"criterion": "max_relative", "ranking": "hypergeometric", "average": False, "smoothing": 1.0},
     {"max_exhaustive": 0, "budget": 1000, "signs": "mass_action"},
     {"models": [["X1"], [("Z", "X2"), "Y"]]},
 ]

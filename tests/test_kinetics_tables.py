@@ -100,7 +100,7 @@ def test_faulty_tables_are_refused(change, message):
         ({"factors": {"Z": 2}}, "function of the target"),
         ({"factors": {"Z": lambda y: (y - 1).log()}}, "NaN or infinite"),
         ({"signs": {("Glu", "Glu", "Glu"): 1}}, "no term of the class"),
-        ({"penalty": {1: 2.0}}, "penalty of experiment 2"),
+        ({"smoothing": {1: 2.0}}, "smoothing of experiment 2"),
         ({"ranking": "hypergeometric", "max_exhaustive": 0}, "needs the scores of all"),
         ({"criterion": "mean"}, "criterion must be"),
     ],

@@ -43,7 +43,7 @@ class Design:
     """The least variance that counts."""
 
     @classmethod
-    def build(cls, curves: Sequence[Sequence[Run]], terms: Terms, penalty: Any, differences: bool) -> Design:
+    def build(cls, curves: Sequence[Sequence[Run]], terms: Terms, smoothing: Any, differences: bool) -> Design:
         """``differences`` fits coefficients to the target's steps, as published, and not to the misfit itself."""
         firsts = [runs[0] for runs in curves]
         for run in firsts:
@@ -66,10 +66,10 @@ class Design:
         for number, (runs, y, block, steps) in enumerate(blocks):
             times = runs[0].times - runs[0].times[0]
             smoother = smoother_on(*times.tolist())
-            if penalty is None:
-                weight = smoother.choose_penalty(y)
+            if smoothing == "auto":
+                weight = smoother.choose_smoothing(y)
             else:
-                weight = y.new_tensor(require_number(f"The penalty of {runs[0]}", runs[0].look_up(penalty)))
+                weight = y.new_tensor(require_number(f"The smoothing of {runs[0]}", runs[0].look_up(smoothing)))
             free_misfit[number] = (y - smoother.fits(y, weight[None])[0]).square().sum()
             noise[number] = (_noise_variance(times, y) + floor).sqrt()
             of_target, of_slopes = (matrix / noise[number] for matrix in smoother.constrained(weight))

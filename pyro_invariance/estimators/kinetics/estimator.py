@@ -59,8 +59,8 @@ class CausalKinetiX(Estimator):
         Rank species by the weight of the models that use them, or as published.
     average : bool
         Average the repetitions that share their times.
-    penalty : number, or dict by experiment or (experiment, repetition), optional
-        Of the smoothers' roughness. By default it is cross-validated for each curve.
+    smoothing : "auto", number, or dict by experiment or (experiment, repetition)
+        The weight of the splines' roughness. By default it is cross-validated for each curve.
     max_exhaustive, budget : int
         Up to ``max_exhaustive`` models are all scored. A larger class is searched with at most ``budget``
         sweeps, each of which tries every term as the next one of a partial model.
@@ -101,7 +101,7 @@ class CausalKinetiX(Estimator):
         criterion: str = "geometric",
         ranking: str = "weighted",
         average: bool = True,
-        penalty: float | Mapping[Any, float] | None = None,
+        smoothing: float | Mapping[Any, float] | str = "auto",
         max_exhaustive: int = 30_000_000,
         budget: int = 300_000,
         missing: str = "raise",
@@ -118,7 +118,7 @@ class CausalKinetiX(Estimator):
         self.criterion = criterion
         self.ranking = ranking
         self.average = average
-        self.penalty = penalty
+        self.smoothing = smoothing
         self.max_exhaustive = max_exhaustive
         self.budget = budget
         self.missing = missing
@@ -147,7 +147,9 @@ class CausalKinetiX(Estimator):
         curves = replicates(runs) if self.average else [[run] for run in runs]
         terms, listed, size = self._class(variables, sum(len(group[0].times) for group in curves), runs[0].times.device)
         signs = terms.signs(self.signs)
-        scorer = Scorer(Design.build(curves, terms, self.penalty, self.criterion != "geometric"), self.criterion, signs)
+        scorer = Scorer(
+            Design.build(curves, terms, self.smoothing, self.criterion != "geometric"), self.criterion, signs
+        )
         search, models = self._search(scorer, listed, size)
 
         experiments = list(dict.fromkeys(run.experiment for run in runs))
@@ -214,7 +216,7 @@ class CausalKinetiX(Estimator):
     def predict(self, data: Any, *, initial: Any = None, model: KineticModel | None = None) -> Any:
         """The target in each row of a long table, by integrating the best law or another of ``models_``.
 
-        Each run starts from ``initial``, a number or a dict as for ``penalty``, or else from the target in its
+        Each run starts from ``initial``, a number or a dict as for ``smoothing``, or else from the target in its
         first row. No other value of the target is read, and factors that follow it are computed from the state.
         """
         check_is_fitted(self)
