@@ -218,6 +218,14 @@ def read_design(X: Any, controls: Any, schemas: Mapping[str, Schema]) -> Tensor:
     return _side_by_side(read_new_rows(X, controls, schemas))
 
 
+def require_fitted_controls(controls: Any, schemas: Mapping[str, Schema]) -> None:
+    if (controls is None) == ("controls" in schemas):
+        fitted = f"the controls {listed(schemas['controls'].names)}" if controls is None else "no controls"
+        raise ValueError(
+            f"The model was fitted with {fitted}. {'Pass' if controls is None else 'Omit'} controls= here."
+        )
+
+
 def read_new_rows(X: Any, controls: Any, schemas: Mapping[str, Schema]) -> list[Table]:
     """X and any controls, as they were fitted."""
     if controls is None and (own := schemas.get("controls")):
@@ -225,11 +233,7 @@ def read_new_rows(X: Any, controls: Any, schemas: Mapping[str, Schema]) -> list[
             X, controls = read_rows({"X": X}, like={"X": own.within}, min_rows=1)[0]["X"].split(own.names)
         elif own.named and schemas["X"].named and has_columns(X, own.names):
             controls = X
-    if (controls is None) == ("controls" in schemas):
-        fitted = f"the controls {listed(schemas['controls'].names)}" if controls is None else "no controls"
-        raise ValueError(
-            f"The model was fitted with {fitted}. {'Pass' if controls is None else 'Omit'} controls= here."
-        )
+    require_fitted_controls(controls, schemas)
     tables, _ = read_rows({"X": X, "controls": controls}, like=schemas, min_rows=1)
     return list(tables.values())
 

@@ -48,8 +48,7 @@ class LazyRows:
         return [slice(start, start + self.step) for start in range(0, len(self), self.step)]
 
     def __getitem__(self, rows: slice | Tensor) -> Tensor:
-        is_chunk = isinstance(rows, slice) and rows.start is not None and rows.stop == rows.start + self.step
-        if not (is_chunk and isinstance(rows, slice)):
+        if not isinstance(rows, slice) or rows.start is None or rows.stop != rows.start + self.step:
             return self._compute(rows).to(self.dtype)
         if rows != self._last[0]:  # one chunk is often wanted by several matrices that derive from this one
             values = self._kept[rows.start] if rows.start in self._kept else self._compute(rows)
@@ -70,8 +69,8 @@ def _lazy(operands: Sequence[Any]) -> LazyRows | None:
     return next((operand for operand in operands if isinstance(operand, LazyRows)), None)
 
 
-def shards_of(*operands: Matrix) -> Shards:
-    return lazy.shards if (lazy := _lazy(operands)) else ALONE
+def shards_of(matrix: Matrix) -> Shards:
+    return matrix.shards if isinstance(matrix, LazyRows) else ALONE
 
 
 def n_rows(matrix: Matrix) -> int:
@@ -120,9 +119,8 @@ class _Total(torch.autograd.Function):
             chunks = [one[rows].detach().requires_grad_(i in gradients) for i, one in enumerate(ctx.operands)]
             with torch.enable_grad():
                 sums = ctx.function(*chunks)
-            for i, part in zip(
-                gradients, torch.autograd.grad(sums, [chunks[i] for i in gradients], upstream), strict=True
-            ):
+            parts = torch.autograd.grad(sums, [chunks[i] for i in gradients], upstream)
+            for i, part in zip(gradients, parts, strict=True):
                 gradients[i][rows] = part
         return None, None, *map(gradients.get, range(len(ctx.operands)))
 

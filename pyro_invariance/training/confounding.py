@@ -81,18 +81,14 @@ class Confounding:
             factor = torch.cat([factor, torch.cat(more, 1) / noise**0.5], 1)
         noise *= float(residual.var())
         mixing = _root_mixing(factor)
+        on_held = cls(factor @ mixing, noise, count)
         if problem.pilot is None:
-            return cls(factor @ mixing, noise, count)
+            return on_held
         axes = scales[:, None] * mixing / mixing.norm(dim=0)
         whole = rowwise(lambda *rows: torch.cat(features.groups(*rows)[1:], 1) @ axes, *_arguments(problem.rows))
         whole = project_out(centred(whole), _left_alone(problem.rows, moved))
         whole_mixing = _root_mixing(whole)
-        return cls(
-            rowwise(lambda rows: rows @ whole_mixing, whole, keep=True),
-            noise,
-            count,
-            cls(factor @ mixing, noise, count),
-        )
+        return cls(rowwise(lambda rows: rows @ whole_mixing, whole, keep=True), noise, count, on_held)
 
     def loss(self, residual: Tensor) -> Tensor:
         """The quadratic form per row; for a matrix of residuals, between each pair of its columns."""

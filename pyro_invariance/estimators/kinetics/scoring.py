@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import one_hot, pad
 
 from pyro_invariance.estimators.kinetics.design import Design
 from pyro_invariance.estimators.kinetics.least_squares import entries, solve, squared_residual
@@ -15,7 +15,7 @@ MAX_TABLE_CELLS = 2**25
 
 
 def _indicators(groups: Tensor) -> Tensor:
-    return (groups[:, None] == torch.arange(int(groups.max()) + 1, device=groups.device)).double()
+    return one_hot(groups).double()
 
 
 class Criterion:

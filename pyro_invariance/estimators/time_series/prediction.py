@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyro_invariance.inputs.clock import Clock
 from pyro_invariance.inputs.containers import read_table
-from pyro_invariance.inputs.dataset import Dataset, read_design
+from pyro_invariance.inputs.dataset import Dataset, read_design, require_fitted_controls
 from pyro_invariance.inputs.table import Schema, Table, listed
 from pyro_invariance.inputs.timeline import Timeline, read_series
 from pyro_invariance.stats.projection import RANK_TOLERANCE
@@ -34,10 +34,7 @@ class Equation:
     clock: Clock | None
 
     def predict(self, X: Any, y: Any, controls: Any, time: Any, series: Any, missing: str) -> Tensor:
-        if (controls is None) == ("controls" in self.schemas):
-            raise ValueError(
-                f"The model was fitted with{'' if controls is None else 'out'} controls. Do the same here."
-            )
+        require_fitted_controls(controls, self.schemas)
         if y is None:
             raise ValueError("y is None, but its past is part of the equation. Pass the observed responses.")
         arguments, like = {"X": X, "y": y, "controls": controls}, {**self.schemas, "y": RESPONSE}

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pyro_invariance.inputs.labels import MIN_ENVIRONMENT_ROWS, Labels
 from pyro_invariance.stats.chunks import chunk_rows
-from pyro_invariance.stats.projection import RANK_TOLERANCE, orthonormal_basis, project_out, unit_columns
+from pyro_invariance.stats.projection import RANK_TOLERANCE, centred, orthonormal_basis, project_out, standard_columns
 from pyro_invariance.stats.splines import SplineBasis
 from pyro_invariance.stats.subsets.tails import bonferroni, log_chi2_tail
 
@@ -54,13 +54,13 @@ def require_few_environments(environments: Labels) -> None:
 def compare_environments(design: Tensor, fitted: Tensor, response: Tensor, environments: Labels) -> Comparison:
     """Test whether the out-of-fold residuals depend on the environment, given the design. Rows are in random order."""
     n, indicators = len(response), environments.indicators()
-    features = unit_columns(torch.column_stack([fitted, design])) * math.sqrt(n)
+    features = standard_columns(torch.column_stack([fitted, design]))
     basis = _smooth_functions(features)
     spare = n - basis.shape[1] - 1
     inflation = (1 - 1 / n - torch.linalg.vector_norm(basis, dim=1).square()).clamp_min(0.01).rsqrt()
 
     def freed(values: Tensor) -> Tensor:
-        return project_out(values - values.mean(0), basis)
+        return project_out(centred(values), basis)
 
     def uncorrelated(values: Tensor, contrasts: Tensor) -> float:
         if not contrasts.shape[1]:

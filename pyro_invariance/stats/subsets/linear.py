@@ -11,7 +11,7 @@ from scipy.special import chdtri, ndtri
 from torch import Tensor
 
 from pyro_invariance.stats.chunks import chunk_rows
-from pyro_invariance.stats.projection import require_full_rank, require_spare_rows, unit_columns
+from pyro_invariance.stats.projection import centred, project_out, require_full_rank, require_spare_rows, unit_columns
 from pyro_invariance.stats.subsets.moments import Fits, Moments, quadratic, submatrices, with_intercept
 from pyro_invariance.stats.subsets.search import batches
 from pyro_invariance.stats.subsets.tails import bonferroni, log_f_tail
@@ -127,8 +127,7 @@ class LinearSets:
         In the limit the excess is a weighted sum of chi-squares, whose first two moments need no resampling.
         """
         basis = torch.linalg.qr(with_intercept(unit_columns(self.design)[:, columns])).Q
-        centred = self.response - self.response.mean()
-        residual = centred - basis @ (basis.T @ centred)
+        residual = project_out(centred(self.response), basis)
         scores = basis * residual[:, None]
         sandwich = scores.T @ scores
         mean, half_variance = float(sandwich.trace()), float(sandwich.square().sum())
