@@ -1,17 +1,18 @@
 """Among all invariant models, choose the most predictive one."""
 
 from pyro_invariance import zoo
-from pyro_invariance.estimators.anchor import AnchorRegression
 from pyro_invariance.estimators.hsicx import HSICX, Effect
-from pyro_invariance.estimators.kclass import KClass
 from pyro_invariance.estimators.kinetics import CausalKinetiX, KineticModel
-from pyro_invariance.estimators.nile import NILE
-from pyro_invariance.estimators.pulse import PULSE
+from pyro_invariance.estimators.linear.anchor import AnchorRegression
+from pyro_invariance.estimators.linear.kclass import KClass
+from pyro_invariance.estimators.linear.pulse import PULSE
+from pyro_invariance.estimators.nile.estimator import NILE
 from pyro_invariance.estimators.scoring import worst_environment_error, worst_environment_scorer
 from pyro_invariance.estimators.subsets.gof import CausalGOF, causal_gof
 from pyro_invariance.estimators.subsets.policy import InvariantPolicy
 from pyro_invariance.estimators.subsets.sets import InvariantSets
 from pyro_invariance.estimators.time_series import TimeSeriesIV
+from pyro_invariance.estimators.time_series.staircase import VARIdentification, identify_var
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
 from pyro_invariance.penalties.hsic import hsic, hsic_test
 from pyro_invariance.penalties.independence import HSICPenalty
@@ -33,7 +34,6 @@ from pyro_invariance.stats.outcomes import (
     NotIdentifiedWarning,
     NotInvariantWarning,
 )
-from pyro_invariance.stats.series.staircase import VARIdentification, identify_var
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.trainer import Trainer
 

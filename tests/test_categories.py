@@ -7,9 +7,9 @@ import torch
 from scipy.optimize import minimize
 
 import pyro_invariance as inv
+from pyro_invariance.estimators.linear.covariance import coefficient_covariance
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.stats.linear.anderson_rubin import AndersonRubin, RobustAndersonRubin
-from pyro_invariance.stats.linear.covariance import coefficient_covariance
 from pyro_invariance.stats.linear.folding import factorise
 
 

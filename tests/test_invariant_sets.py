@@ -16,8 +16,8 @@ from sklearn.neighbors import KNeighborsRegressor
 from subset_helpers import draws, frame
 
 import pyro_invariance as inv
-from pyro_invariance.stats.subsets import search
-from pyro_invariance.stats.subsets.linear import LinearSets
+from pyro_invariance.estimators.subsets import search
+from pyro_invariance.estimators.subsets.linear import LinearSets
 
 rejections_allowed = pytest.mark.filterwarnings("ignore::pyro_invariance.NotInvariantWarning")
 

@@ -14,10 +14,10 @@ from scipy.linalg import block_diag, solve_discrete_lyapunov
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyro_invariance.estimators.time_series.staircase import VARIdentification, companion, identify_var
 from pyro_invariance.inputs.settings import Device, require_count, require_known, require_number
 from pyro_invariance.scm.interventions import Mechanism, apply_intervention, as_numbers, is_shift
 from pyro_invariance.scm.model import SCM
-from pyro_invariance.stats.series.staircase import VARIdentification, companion, identify_var
 from pyro_invariance.zoo.linear import slope_and_shift
 from pyro_invariance.zoo.recursion import run_recursion
 

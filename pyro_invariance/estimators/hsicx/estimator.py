@@ -16,7 +16,7 @@ from pyro_invariance.estimators.curves import CurveEstimator, typical_rows
 from pyro_invariance.estimators.hsicx import inversion
 from pyro_invariance.estimators.hsicx import phi as classes
 from pyro_invariance.estimators.hsicx.effects import CausalFunction, Effect
-from pyro_invariance.estimators.linear import position_of
+from pyro_invariance.estimators.linear.base import position_of
 from pyro_invariance.inputs.containers import read_table
 from pyro_invariance.inputs.dataset import Dataset, answer_like, read_design, read_rows
 from pyro_invariance.inputs.seeding import resolve_seed, seeded

@@ -15,6 +15,7 @@ from pyro_invariance.estimators.base import Estimator
 from pyro_invariance.estimators.kinetics import ranking as rankings
 from pyro_invariance.estimators.kinetics.describe import describe
 from pyro_invariance.estimators.kinetics.design import Design
+from pyro_invariance.estimators.kinetics.figures import plot_trajectories
 from pyro_invariance.estimators.kinetics.guided import MIN_BUDGET
 from pyro_invariance.estimators.kinetics.law import Integrator, KineticModel, fit_models
 from pyro_invariance.estimators.kinetics.prediction import Predictor
@@ -27,7 +28,6 @@ from pyro_invariance.inputs.dataset import answer_like
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, as_names, require_choice, require_count, require_number
 from pyro_invariance.report.summary import Summary
-from pyro_invariance.report.trajectories import plot_trajectories
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

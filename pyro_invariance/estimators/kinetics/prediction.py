@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from pyro_invariance.estimators.kinetics.figures import Trajectories
 from pyro_invariance.estimators.kinetics.law import Integrator, KineticModel
 from pyro_invariance.estimators.kinetics.runs import Keys, Run, read_column, read_runs, replicates
 from pyro_invariance.inputs.containers import column_names
 from pyro_invariance.inputs.settings import require_choice
-from pyro_invariance.report.trajectories import Trajectories
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from pyro_invariance.estimators.base import Estimator
+from pyro_invariance.estimators.subsets import candidates as candidate_sets
+from pyro_invariance.estimators.subsets.candidates import Covariates, Groups, NamedSet
+from pyro_invariance.estimators.subsets.figures import plot_sets
+from pyro_invariance.estimators.subsets.search import SetTest, search
 from pyro_invariance.inputs.dataset import Dataset, read_design
 from pyro_invariance.inputs.labels import Labels
 from pyro_invariance.inputs.settings import require_count, require_number
-from pyro_invariance.report.subset_figures import plot_sets
 from pyro_invariance.report.summary import Rows, Summary, describe_rows, summarise
 from pyro_invariance.stats.outcomes import NotInvariantWarning, Status
-from pyro_invariance.stats.subsets import candidates as candidate_sets
-from pyro_invariance.stats.subsets.candidates import Covariates, Groups, NamedSet
-from pyro_invariance.stats.subsets.search import SetTest, search
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 import narwhals as nw
 import numpy as np
 
+from pyro_invariance.estimators.subsets.candidates import Covariates, Groups
+from pyro_invariance.estimators.subsets.conditional import LEAST_OVERLAP
+from pyro_invariance.estimators.subsets.figures import plot_importance
 from pyro_invariance.estimators.subsets.regressors import FOLDS, CrossFitting, require_regressor
 from pyro_invariance.inputs.labels import read_environments
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, require_number
 from pyro_invariance.inputs.table import Schema, listed
-from pyro_invariance.report.subset_figures import plot_importance
 from pyro_invariance.report.summary import Report, Rows, Summary, describe_rows, summarise
 from pyro_invariance.stats.outcomes import LowPowerWarning
-from pyro_invariance.stats.subsets.candidates import Covariates, Groups
-from pyro_invariance.stats.subsets.conditional import LEAST_OVERLAP
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pyro_invariance.estimators.subsets.moments import Units, factorise, with_intercept
 from pyro_invariance.inputs.seeding import permutations, seeded
-from pyro_invariance.stats.subsets.moments import Units, factorise, with_intercept
 
 _FOLDS = 3
 _STEPS, _BATCH, _LEARNING_RATE, _CHECK_EVERY = 300, 512, 0.02, 20

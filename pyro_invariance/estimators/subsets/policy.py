@@ -11,18 +11,18 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
+from pyro_invariance.estimators.subsets.bandit import DoublyRobust, Log, Overlap, estimate_propensities
 from pyro_invariance.estimators.subsets.base import MAX_TRAINED_SETS, SubsetSearch
+from pyro_invariance.estimators.subsets.candidates import Groups
 from pyro_invariance.estimators.subsets.learners import Greedy, Powers, Trained, held_out_values
+from pyro_invariance.estimators.subsets.resampling import Resampling
+from pyro_invariance.estimators.subsets.search import near_best
 from pyro_invariance.inputs.labels import answer_labels, read_environments, read_labels
 from pyro_invariance.inputs.logs import read_actions, read_propensities
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, require_choice, require_count
 from pyro_invariance.inputs.table import listed
 from pyro_invariance.report.summary import Summary
-from pyro_invariance.stats.subsets.bandit import DoublyRobust, Log, Overlap, estimate_propensities
-from pyro_invariance.stats.subsets.candidates import Groups
-from pyro_invariance.stats.subsets.resampling import Resampling
-from pyro_invariance.stats.subsets.search import near_best
 
 MAX_GREEDY_SETS = 2**16
 

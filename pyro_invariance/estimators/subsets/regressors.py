@@ -11,9 +11,9 @@ from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.dummy import DummyRegressor
 from torch import Tensor
 
+from pyro_invariance.estimators.subsets.conditional import Comparison, compare_environments, require_few_environments
 from pyro_invariance.inputs.labels import Labels
 from pyro_invariance.inputs.seeding import seeded
-from pyro_invariance.stats.subsets.conditional import Comparison, compare_environments, require_few_environments
 
 FOLDS = 5
 MIN_ROWS = 20

@@ -11,17 +11,17 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from pyro_invariance.estimators.subsets.base import MAX_TRAINED_SETS, PLOTTED_SETS, SubsetSearch, describe
+from pyro_invariance.estimators.subsets.candidates import Groups, NamedSet
+from pyro_invariance.estimators.subsets.conditional import LEAST_OVERLAP
+from pyro_invariance.estimators.subsets.linear import LinearSets
 from pyro_invariance.estimators.subsets.regressors import CrossFitting, RegressorSets, require_regressor
+from pyro_invariance.estimators.subsets.search import near_best
 from pyro_invariance.inputs.dataset import answer_like
 from pyro_invariance.inputs.labels import read_environments
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, require_choice
 from pyro_invariance.report.summary import Rows, Summary
 from pyro_invariance.stats.outcomes import LowPowerWarning
-from pyro_invariance.stats.subsets.candidates import Groups, NamedSet
-from pyro_invariance.stats.subsets.conditional import LEAST_OVERLAP
-from pyro_invariance.stats.subsets.linear import LinearSets
-from pyro_invariance.stats.subsets.search import near_best
 
 MAX_LINEAR_SETS = 2**18
 _NO_OVERLAP = (

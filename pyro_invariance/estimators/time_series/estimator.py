@@ -9,8 +9,17 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from pyro_invariance.estimators.time_series.gmm import (
+    GMM,
+    default_hac_lags,
+    invariance_p_value,
+    most_predictive_invariant,
+    usual_hac_lags,
+)
+from pyro_invariance.estimators.time_series.lags import Lags, default_instrument_lags
 from pyro_invariance.estimators.time_series.prediction import Equation, Forecast
 from pyro_invariance.estimators.time_series.results import TimeSeriesResults
+from pyro_invariance.estimators.time_series.rows import LaggedRows
 from pyro_invariance.inputs.dataset import Dataset, answer_like
 from pyro_invariance.inputs.settings import Device, require_choice, require_count, require_number
 from pyro_invariance.inputs.timeline import Timeline, read_series
@@ -18,15 +27,6 @@ from pyro_invariance.stats.linear.anderson_rubin import RobustAndersonRubin
 from pyro_invariance.stats.linear.diagnosis import demonstrable_rank, orthonormal_rows
 from pyro_invariance.stats.linear.factorisation import Factorisation
 from pyro_invariance.stats.outcomes import MEANINGS, NotIdentifiedWarning, NotInvariantWarning
-from pyro_invariance.stats.series.gmm import (
-    GMM,
-    default_hac_lags,
-    invariance_p_value,
-    most_predictive_invariant,
-    usual_hac_lags,
-)
-from pyro_invariance.stats.series.lags import Lags, default_instrument_lags
-from pyro_invariance.stats.series.rows import LaggedRows
 
 
 class TimeSeriesIV(TimeSeriesResults):

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_invariance.estimators.time_series.lags import Lags, Terms
+from pyro_invariance.estimators.time_series.rows import RESPONSE, LaggedRows, lagged
 from pyro_invariance.inputs.clock import Clock
 from pyro_invariance.inputs.containers import read_table
 from pyro_invariance.inputs.dataset import Dataset, read_design, require_fitted_controls
 from pyro_invariance.inputs.table import Schema, Table, listed
 from pyro_invariance.inputs.timeline import Timeline, read_series
 from pyro_invariance.stats.projection import RANK_TOLERANCE
-from pyro_invariance.stats.series.lags import Lags, Terms
-from pyro_invariance.stats.series.rows import RESPONSE, LaggedRows, lagged
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from scipy.special import ndtr, ndtri
 from sklearn.utils.validation import check_is_fitted
 
 from pyro_invariance.estimators.base import Estimator
-from pyro_invariance.estimators.linear import describe_set, position_of
+from pyro_invariance.estimators.linear.base import describe_set, position_of
+from pyro_invariance.estimators.time_series.lags import Lags, Terms, lag_name
 from pyro_invariance.inputs.clock import Clock
 from pyro_invariance.inputs.settings import require_number
 from pyro_invariance.report.coefficients import plot_coefficients
@@ -17,7 +18,6 @@ from pyro_invariance.report.summary import Summary, describe_rows, summarise
 from pyro_invariance.stats.linear.anderson_rubin import Intervals, RobustAndersonRubin
 from pyro_invariance.stats.linear.diagnosis import WEAK_F, ChiSquareTest, directions_table, rank_at_most
 from pyro_invariance.stats.outcomes import MEANINGS, Status
-from pyro_invariance.stats.series.lags import Lags, Terms, lag_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from scipy.linalg import null_space
 
+from pyro_invariance.estimators.time_series.lags import lag_name
 from pyro_invariance.report.summary import Report, Summary, summarise
 from pyro_invariance.stats.linear.diagnosis import directions_table, orthonormal_rows
-from pyro_invariance.stats.series.lags import lag_name
 
 _TOLERANCE = 1e-9
 # Rescaling by more than this would lift rounding errors above the tolerance.

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from pyro_invariance.estimators.base import Estimator
+from pyro_invariance.estimators.linear.covariance import count_clusters
 from pyro_invariance.inputs.dataset import Dataset, answer_like, read_new_rows
 from pyro_invariance.inputs.settings import Device, require_choice, require_known, require_number
 from pyro_invariance.report.figures import plot_trade_off
@@ -21,7 +22,6 @@ from pyro_invariance.stats.linear.anderson_rubin import (
     Intervals,
     RobustAndersonRubin,
 )
-from pyro_invariance.stats.linear.covariance import count_clusters
 from pyro_invariance.stats.linear.diagnosis import Diagnosis
 from pyro_invariance.stats.linear.folding import FOLDABLE, factorise
 from pyro_invariance.stats.linear.rows import Rows

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import chdtri
 from sklearn.utils.validation import check_is_fitted
 
-from pyro_invariance.estimators.linear import InstrumentalEstimator
+from pyro_invariance.estimators.linear.base import InstrumentalEstimator
 from pyro_invariance.inputs.settings import Device, require_choice, require_number
 from pyro_invariance.report.summary import Summary
 from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, NotInvariantWarning, Status

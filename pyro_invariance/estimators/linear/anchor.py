@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from pyro_invariance.estimators.linear import LinearEstimator
+from pyro_invariance.estimators.linear.base import LinearEstimator
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.settings import Device, require_number
 from pyro_invariance.report.summary import Summary

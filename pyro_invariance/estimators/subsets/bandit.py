@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_invariance.estimators.subsets.moments import Adjustment, Moments, Units, with_intercept
+from pyro_invariance.estimators.subsets.tails import bonferroni
 from pyro_invariance.inputs.labels import Labels
-from pyro_invariance.stats.subsets.moments import Adjustment, Moments, Units, with_intercept
-from pyro_invariance.stats.subsets.tails import bonferroni
 
 SPARE_ROWS = 6
 _RIDGE = 1e-6  # of one row: it only settles directions that an action's rows do not span

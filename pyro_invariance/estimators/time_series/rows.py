@@ -11,12 +11,12 @@ import torch
 from scipy.fft import irfft, next_fast_len, rfft
 from torch import Tensor
 
+from pyro_invariance.estimators.time_series.lags import Lags, Terms, lag_name
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.table import Schema, Table
 from pyro_invariance.inputs.timeline import Timeline
 from pyro_invariance.stats.linear.anderson_rubin import MAX_ROBUST_MOMENTS
 from pyro_invariance.stats.linear.rows import Rows
-from pyro_invariance.stats.series.lags import Lags, Terms, lag_name
 
 RESPONSE = Schema(("y",), (None,))
 

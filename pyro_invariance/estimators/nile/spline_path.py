@@ -9,7 +9,7 @@ import torch
 from scipy.special import ndtr
 from torch import Tensor
 
-from pyro_invariance.stats.additive import AdditiveSplines, Smoother
+from pyro_invariance.estimators.nile.additive import AdditiveSplines, Smoother
 from pyro_invariance.stats.chunks import chunk_rows, in_steps
 from pyro_invariance.stats.groups import count_categories, group_shares, group_sums
 from pyro_invariance.stats.host import product

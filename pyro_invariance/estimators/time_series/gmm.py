@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pyro_invariance.estimators.time_series.rows import LaggedRows
 from pyro_invariance.stats.linear.anderson_rubin import RobustAndersonRubin
 from pyro_invariance.stats.linear.diagnosis import ChiSquareTest
 from pyro_invariance.stats.linear.factorisation import Factorisation
 from pyro_invariance.stats.outcomes import Status
-from pyro_invariance.stats.series.rows import LaggedRows
 from pyro_invariance.stats.weight_search import edge_of_acceptance
 
 # Shares of the variance. A 95% interval that sees them covers 92.9% and 93.7%.

@@ -6,8 +6,8 @@ import numpy as np
 from scipy import stats
 from torch import Tensor
 
-from pyro_invariance.stats.subsets.bandit import Log, standard_features
-from pyro_invariance.stats.subsets.tails import bonferroni, log_chi2_tail
+from pyro_invariance.estimators.subsets.bandit import Log, standard_features
+from pyro_invariance.estimators.subsets.tails import bonferroni, log_chi2_tail
 
 _TRIALS, _SIZES = 10, 20
 _LEAST_MEAN_P = 0.23  # the 0.001 quantile of a mean of ten uniform p-values

@@ -11,10 +11,10 @@ import numpy as np
 from scipy.special import stdtr, stdtrit
 from sklearn.utils.validation import check_is_fitted
 
-from pyro_invariance.estimators.linear import InstrumentalEstimator
+from pyro_invariance.estimators.linear.base import InstrumentalEstimator
+from pyro_invariance.estimators.linear.covariance import coefficient_covariance
 from pyro_invariance.inputs.settings import Device, require_number
 from pyro_invariance.report.summary import Summary
-from pyro_invariance.stats.linear.covariance import coefficient_covariance
 
 _NAMED = {"ols": 0.0, "2sls": 1.0, "tsls": 1.0}
 _FULLER = re.compile(r"fuller(?:\((\d+\.?\d*)\))?")

@@ -1,0 +1,1 @@
+"""The linear family: K-class estimators, anchor regression and PULSE."""

@@ -1,0 +1,1 @@
+"""NILE: the most predictive invariant spline."""
