@@ -14,8 +14,8 @@ from pyro_invariance.estimators.subsets.sets import InvariantSets
 from pyro_invariance.estimators.time_series import TimeSeriesIV
 from pyro_invariance.estimators.time_series.staircase import VARIdentification, identify_var
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
-from pyro_invariance.penalties.hsic import hsic, hsic_test
-from pyro_invariance.penalties.independence import HSICPenalty
+from pyro_invariance.penalties.criterion import hsic, hsic_test
+from pyro_invariance.penalties.hsic import HSICPenalty
 from pyro_invariance.penalties.moment import MomentPenalty
 from pyro_invariance.report.coefficients import plot_conf_sets
 from pyro_invariance.report.figures import plot_risk

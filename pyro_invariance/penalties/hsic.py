@@ -1,122 +1,177 @@
-"""The Hilbert-Schmidt independence criterion of two samples, and its test."""
+"""Invariance as independence of the residual and the instruments."""
 
 from __future__ import annotations
 
-from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_invariance.inputs.dataset import answer_like, given_tensors, read_rows
-from pyro_invariance.inputs.seeding import resolve_seed
-from pyro_invariance.inputs.settings import require_choice, require_count
-from pyro_invariance.penalties.exact import ExactHSIC
-from pyro_invariance.penalties.kernels import KERNELS, KernelRows, bandwidth_pair
-from pyro_invariance.penalties.landmarks import Landmarks, centred_features
-from pyro_invariance.stats.chunks import chunk_rows
-from pyro_invariance.stats.groups import Indicators, group_shares, group_sums
-from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, permutation_test, raw_sums
+from pyro_invariance.inputs.settings import require_choice, require_count, require_number
+from pyro_invariance.penalties.base import BoundPenalty
+from pyro_invariance.penalties.features import (
+    BoundFeatures,
+    FeaturePenalty,
+)
+from pyro_invariance.penalties.groups import BoundGroups
+from pyro_invariance.penalties.kernels import KERNELS, bandwidth_pair
+from pyro_invariance.penalties.landmarks import stream_features
+from pyro_invariance.penalties.residual_kernel import (
+    BumpProduct,
+    bumps,
+    lattice,
+    robust_standardise,
+    whitening,
+)
+from pyro_invariance.stats.chunks import chunk_rows, in_steps
+from pyro_invariance.stats.groups import Indicators, count_categories, group_shares
+from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, raw_sums, studentised_product_and_law
+from pyro_invariance.stats.projection import centred, cross, orthonormal_basis, project_out, require_free_instruments
+from pyro_invariance.stats.streams import MOST_HELD_ROWS, Matrix, Stream, n_rows, rowwise, total
 
-_FEWEST_ROWS_FOR_GAMMA = 20
-_TOLERANCE = 1e-4
-_MAX_RANK = 128
-
-
-def hsic(x: Any, y: Any, *, bandwidth: Any = None, kernel: str | tuple[str, str] = "auto") -> Tensor:
-    """``tr(K H L H) / n^2``, where K and L are the kernel matrices of x and y and H centres.
-
-    The value is exact up to rounding, and differentiable once in both samples. Beyond 600 rows, no n x n matrix is
-    formed. Time is about linear in n for one or two columns or a label, and quadratic where a kernel matrix has no
-    low rank (more columns, or a narrow bandwidth).
-
-    Parameters
-    ----------
-    x, y : shape (n,) or (n, d)
-        Tensors, arrays or tables.
-    bandwidth : number or pair, optional
-        The s of the Gaussian kernel ``exp(-|u - v|^2 / (2 s^2))`` for x and for y; each may be one number
-        per column. The default is the median rule on columns of equal scale, held fixed in the gradient.
-    kernel : "auto", "gaussian", "discrete", or a pair of them
-        The kernel of numeric columns. Labels always take the discrete one, and mixed columns the product.
-
-    Examples
-    --------
-    >>> x = torch.linspace(-2, 2, 200)
-    >>> round(float(hsic(x, x**2, bandwidth=(1.0, 1.0))), 3)
-    0.043
-    """
-    left, right = _kernel_rows(x, y, bandwidth, kernel, min_rows=2)
-    value = ExactHSIC.apply(left.coordinates, right.coordinates, left.detach(), right.detach())
-    return answer_like(value, x, y) if given_tensors(x, y) else value
+_WIDEN = 1.5
+_RIDGE = 0.01
 
 
-def hsic_test(
-    x: Any,
-    y: Any,
-    *,
-    bandwidth: Any = None,
-    kernel: str | tuple[str, str] = "auto",
-    permutations: int | None = None,
-    seed: int | None = 0,
-) -> InvarianceTest:
-    """Test that x and y are independent, given independent rows.
+class HSICPenalty(FeaturePenalty):
+    """The Hilbert-Schmidt independence criterion of the residual and the instruments, in linear time.
 
-    The statistic is :func:`hsic` with each kernel cut to rank 128 at most, which can cost power but never
-    validity; one side that is a lone discrete column keeps all its categories. The null law is a gamma law with
-    the exact mean and variance over all pairings of the rows. With under 20 rows, or rare values on both sides,
-    999 permutations take its place.
+    It sees any dependence, such as an instrument that only changes the spread, and so can identify more
+    coefficients than there are instruments (Saengkyongam, Henckel, Pfister and Peters, 2022).
+
+    With features Phi of the residual's Gaussian kernel and Psi of the instruments' kernel, plain HSIC is
+    ``|C|^2`` for their covariance C. By default both sets of features are first whitened, with a small
+    ridge. That weights the moments efficiently and puts n times the penalty on a chi-square scale.
+
+    The test's null hypothesis is independence. With controls it is independence given the controls:
+    smooth functions of the controls are regressed out of both sets of features, and the null law allows
+    the spread of either side to depend on them.
 
     Parameters
     ----------
-    x, y, bandwidth, kernel
-        As in :func:`hsic`.
-    permutations : int, optional
-        Use this many permutations, drawn from ``seed``, in any case.
+    kernel : "auto", "gaussian" or "discrete"
+        The kernel of numeric instruments; "auto" is Gaussian unless a column has two values. Labels always
+        take the discrete kernel, and mixed columns the product.
+    bandwidth : pair, optional
+        Fixed bandwidths of the residual and the instruments, in their own units; either may be None.
+    whiten : bool
+        False gives plain HSIC, with median-rule bandwidths.
+    unbiased : bool
+        Return the U-statistic, for minibatches. It has mean zero under invariance and can be negative.
+    max_rank : int
+        The most features of the instruments. Reaching it costs power, never validity. Without controls, a lone
+        label column keeps all its categories, however many.
 
     Examples
     --------
-    >>> x = torch.linspace(-2, 2, 200)
-    >>> hsic_test(x, x**2).p_value < 0.001
+    >>> generator = torch.Generator().manual_seed(0)
+    >>> a, noise = torch.randn(2, 500, generator=generator)
+    >>> bound = HSICPenalty().bind(a)
+    >>> bound.test(a * noise).p_value < 0.001 < bound.test(noise).p_value
     True
     """
-    with torch.no_grad():
-        sides = _kernel_rows(x, y, bandwidth, kernel, min_rows=4)
-    n = len(sides[0])
-    count = 999 if permutations is None else require_count("permutations", permutations)
-    for labels, other in (sides[::-1], sides):
-        if (codes := labels.categories()) is not None and codes.max() >= _MAX_RANK:
-            return _test_by_category(other, codes[:, None], count, seed, smooth=permutations is None)
-    if permutations is None and n >= _FEWEST_ROWS_FOR_GAMMA:
-        landmarks = [Landmarks.of(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK) for rows in sides]
-        step = chunk_rows(max(side.rank for side in landmarks), sides[0].codes.device)
-        chunks = (side.feature_chunks(rows, step) for side, rows in zip(landmarks, sides, strict=True))
-        total, law = cross_product_and_law(reduce(torch.add, map(raw_sums, *chunks)), landmarks[0].rank)
-        if not law.lumpy:
-            return InvarianceTest(total / n**2, law.p_value(total))
-    left, right = (centred_features(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK) for rows in sides)
-    return permutation_test(lambda rows: (rows.T @ right).square().sum() / n**2, left, count, resolve_seed(seed))
+
+    def __init__(
+        self,
+        *,
+        kernel: str = "auto",
+        bandwidth: Any = None,
+        whiten: bool = True,
+        unbiased: bool = False,
+        max_rank: int = 128,
+    ) -> None:
+        super().__init__(unbiased)
+        require_choice("kernel", kernel, KERNELS)
+        self.kernel = kernel
+        self.bandwidth = bandwidth_pair(bandwidth)
+        self.whiten = whiten
+        self.max_rank = require_count("max_rank", max_rank)
+
+    def _bind(self, instruments: Stream, controls: Stream | None, scale: float | None) -> _BoundHSIC:
+        if self.bandwidth[0] is not None:
+            scale = require_number("bandwidth", self.bandwidth[0]) / lattice(self.whiten)[0]
+        if (count := count_categories(instruments.sample)) > self.max_rank and controls is None:
+            shares = group_shares(instruments.values, count)
+            scales = (shares + _RIDGE * shares.max()).rsqrt() if self.whiten else torch.ones_like(shares)
+            return _GroupedHSIC(Indicators(scales, shares), self, instruments.values, None, scale)
+        control_basis = None if controls is None else _smooth_functions(controls)
+        features = stream_features(
+            instruments,
+            tolerance=1e-4 if self.whiten else 1e-7,
+            max_rank=self.max_rank,
+            kernel=self.kernel,
+            bandwidth=self.bandwidth[1],
+            widen=_WIDEN if self.whiten else 1.0,
+            short_tails=self.whiten,
+        )
+        if control_basis is not None:
+            schema = instruments.sample.schema
+            # The controls cannot determine a label that has more dummies than they have functions.
+            if all(len(levels or ()) <= control_basis.shape[1] + 1 for levels in schema.levels):
+                require_free_instruments(schema.names, orthonormal_basis(instruments.design(), control_basis).shape[1])
+            features = project_out(features, control_basis)
+        if self.whiten:
+            covariance = cross(features, features) / n_rows(features)
+            mixing = whitening(covariance, _RIDGE * float(torch.linalg.eigvalsh(covariance)[-1]))
+            features = rowwise(lambda rows: (mixing.T @ rows.T).T, features, keep=True)
+        return _BoundHSIC(self, features, control_basis, scale)
 
 
-def _test_by_category(rows: KernelRows, codes: Tensor, count: int, seed: int | None, smooth: bool) -> InvarianceTest:
-    n, size = len(rows), int(codes.max()) + 1
-    features = centred_features(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK)
-    shares = group_shares(codes.double(), size)
-    indicators = Indicators(torch.ones_like(shares), shares)
-    total, law = indicators.product_and_law(group_sums(features, codes, size), raw_sums(features))
-    if smooth and not law.lumpy:
-        return InvarianceTest(total / n**2, law.p_value(total))
-    return permutation_test(
-        lambda shuffled: group_sums(features, shuffled, size).square().sum() / n**2, codes, count, resolve_seed(seed)
-    )
+def _smooth_functions(controls: Stream) -> Matrix:
+    """An orthonormal basis: the controls themselves, then the leading features of their kernel."""
+    linear = orthonormal_basis(controls.design())
+    # More features leave less of the controls' influence behind, but each uses up a row's worth of data.
+    max_rank = max(1, min(200, len(controls.sample) // 10))
+    curved = orthonormal_basis(stream_features(controls, tolerance=1e-4, max_rank=max_rank, widen=_WIDEN), linear)
+    return rowwise(lambda *parts: torch.cat(parts, 1), linear, curved, keep=True)
 
 
-def _kernel_rows(x: Any, y: Any, bandwidth: Any, kernel: str | tuple[str, str], min_rows: int) -> list[KernelRows]:
-    kernels = (kernel, kernel) if isinstance(kernel, str) else kernel
-    for name in kernels:
-        require_choice("kernel", name, KERNELS)
-    tables, _ = read_rows({"x": x, "y": y}, min_rows=min_rows)
-    return [
-        KernelRows.of(table, kernel=name, bandwidth=width)
-        for table, name, width in zip(tables.values(), kernels, bandwidth_pair(bandwidth), strict=True)
-    ]
+class _BoundHSIC(BoundFeatures):
+    nodes: Tensor
+    mixing: Tensor
+
+    def __init__(
+        self, penalty: HSICPenalty, features: Matrix, control_basis: Matrix | None, scale: float | None
+    ) -> None:
+        super().__init__(features, control_basis, penalty.unbiased)
+        self.bandwidth, nodes, mixing = lattice(penalty.whiten)
+        self.register_buffer("nodes", nodes.to(features.device), persistent=False)
+        self.register_buffer("mixing", mixing.to(features.device), persistent=False)
+        self.whitened = self.is_omnibus = penalty.whiten
+        self.scale = scale
+
+    def standardise(self, residual: Tensor) -> Tensor:
+        if self.scale is None:
+            return robust_standardise(residual, self.shards)
+        return (residual - self.shards.sample(residual, MOST_HELD_ROWS).median()) / self.scale
+
+    def residual_features(self, standard: Tensor) -> Tensor:
+        return bumps(standard / self.bandwidth, self.nodes).T @ self.mixing
+
+    def cross_product(self, standard: Tensor, features: Tensor) -> Tensor:
+        return self.mixing.T @ BumpProduct.apply(standard / self.bandwidth, self.nodes, features)
+
+    def unit(self, residual: Tensor) -> float:
+        return super().unit(residual) if self.whitened else BoundPenalty.unit(self, residual)
+
+    def test_vector(self, residual: Tensor) -> InvarianceTest:
+        standard = self.standardise(self.adjusted(residual))
+        if self.control_basis is None:
+            step = chunk_rows(len(self.nodes), standard.device)
+            summed = in_steps(lambda some, other: raw_sums(self.residual_features(some), other), step)
+            statistic, law = cross_product_and_law(total(summed, standard, self.features), self.mixing.shape[1])
+        else:
+            left = rowwise(lambda some, _: self.residual_features(some), standard, self.features)
+            leverage = rowwise(lambda rows: rows.square().sum(1, keepdim=True) + 1 / self.n, self.control_basis)
+            left = project_out(centred(left), self.control_basis)
+            statistic, law = studentised_product_and_law(left, self.features, leverage)
+        return InvarianceTest(statistic / self.n**2, law.p_value(statistic))
+
+
+class _GroupedHSIC(BoundGroups, _BoundHSIC):
+    def test_vector(self, residual: Tensor) -> InvarianceTest:
+        standard = self.standardise(self.adjusted(residual))
+        parts = self.residual_sums, lambda some, _: raw_sums(self.residual_features(some))
+        sums, gram = (total(self.chunked(part), standard, self.features) for part in parts)
+        statistic, law = self.indicators.product_and_law(sums, gram)
+        return InvarianceTest(statistic / self.n**2, law.p_value(statistic))

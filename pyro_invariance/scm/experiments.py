@@ -13,7 +13,7 @@ from torch import Tensor
 from pyro_invariance.inputs.containers import read_table
 from pyro_invariance.inputs.dataset import constant_columns
 from pyro_invariance.inputs.settings import require_known
-from pyro_invariance.penalties.independence import HSICPenalty
+from pyro_invariance.penalties.hsic import HSICPenalty
 from pyro_invariance.scm.model import SCM
 
 _ROWS = 20_000

@@ -24,7 +24,7 @@ from pyro_invariance.inputs.settings import (
 from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.inputs.table import listed
 from pyro_invariance.penalties.base import Penalty
-from pyro_invariance.penalties.independence import HSICPenalty
+from pyro_invariance.penalties.hsic import HSICPenalty
 from pyro_invariance.report.progress import progress_line
 from pyro_invariance.scm.model import SCM
 from pyro_invariance.stats.streams import working_sample

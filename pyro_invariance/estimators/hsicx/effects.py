@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.seeding import seeded
-from pyro_invariance.penalties.independence import HSICPenalty
+from pyro_invariance.penalties.hsic import HSICPenalty
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.posterior import Posterior, tangents
 from pyro_invariance.training.problem import Parameters, Problem

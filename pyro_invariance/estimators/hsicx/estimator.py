@@ -22,7 +22,7 @@ from pyro_invariance.inputs.dataset import Dataset, answer_like, read_design, re
 from pyro_invariance.inputs.seeding import resolve_seed, seeded
 from pyro_invariance.inputs.settings import Device, require_choice, require_number
 from pyro_invariance.inputs.table import Table
-from pyro_invariance.penalties.independence import HSICPenalty
+from pyro_invariance.penalties.hsic import HSICPenalty
 from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary
 from pyro_invariance.stats.linear.anderson_rubin import Intervals
