@@ -8,8 +8,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import pyro_invariance as inv
+from pyro_invariance.inputs import streams
 from pyro_invariance.inputs.dataset import Dataset
-from pyro_invariance.stats import streams
+from pyro_invariance.rows import lazy
 
 N = 40_000
 
@@ -43,12 +44,12 @@ PENALTIES = [
 @pytest.mark.parametrize("penalty", PENALTIES)
 @pytest.mark.parametrize("controlled", [False, True])
 def test_a_lazy_penalty_equals_the_whole_one(penalty, controlled, monkeypatch):
-    monkeypatch.setattr(streams, "_KEPT_CELLS", 5000)  # so that some chunks are kept and others recomputed
+    monkeypatch.setattr(lazy, "_KEPT_CELLS", 5000)  # so that some chunks are kept and others recomputed
     x, y, a, w = mixed_rows(900)
     data = Dataset.read(x, y, a, w if controlled else None, missing="raise", device=None)
-    lazy = [streams.Stream(t, streams.LazyRows(torch.clone, [t.values], data.shards, 128)) for t in data.tables[1:]]
+    chunked = [streams.Stream(t, lazy.LazyRows(torch.clone, [t.values], data.shards, 128)) for t in data.tables[1:]]
     results = []
-    for bound in (penalty.bind(*lazy), penalty.bind(*data.tables[1:])):
+    for bound in (penalty.bind(*chunked), penalty.bind(*data.tables[1:])):
         residual = torch.tensor(np.sinh((y - 2 * x) / 3), requires_grad=True)
         value, batch = bound(residual), bound(residual[:50], rows=slice(50))
         results.append([value, batch, *torch.autograd.grad(value, residual), bound.test(residual).statistic])

@@ -14,7 +14,7 @@ from helpers import confounded_rows, mlp
 from torch.overrides import TorchFunctionMode
 
 import pyro_invariance as inv
-from pyro_invariance.stats import chunks
+from pyro_invariance.rows import chunks
 
 TO_HOST = {"item", "__float__", "__int__", "__index__", "__bool__", "tolist", "cpu", "equal"}
 SHAPED_BY_VALUES = {"nonzero", "unique", "unique_consecutive", "bincount", "masked_select"}

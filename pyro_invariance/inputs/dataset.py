@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_invariance.inputs.agreement import agree
 from pyro_invariance.inputs.containers import common_index, has_columns, read_table, require_equal_lengths
 from pyro_invariance.inputs.settings import Device, require_choice, require_known
-from pyro_invariance.inputs.shards import ALONE, Shards
 from pyro_invariance.inputs.table import Schema, Table, listed
+from pyro_invariance.rows.shards import ALONE, Shards
 
 MIN_ROWS = 6
 
@@ -149,7 +150,7 @@ class Dataset:
             names = _column_names(controls, y)
             optional = {"controls": None if names else controls, **extras}
             tables, dropped = read_fit_rows(required, optional, missing, device, MIN_ROWS if group is None else 1)
-        shards, tables = Shards(group).agree(tables)
+        shards, tables = agree(Shards(group), tables)
         if names:
             require_known("controls", names, tables["X"].schema.names, "column of X")
             if set(names) == set(tables["X"].schema.names):

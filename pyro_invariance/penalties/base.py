@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from pyro_invariance.inputs.containers import read_table
 from pyro_invariance.inputs.dataset import read_fit_rows, read_rows, require_varying_instruments
 from pyro_invariance.inputs.seeding import permutations
+from pyro_invariance.inputs.streams import Stream
+from pyro_invariance.rows.lazy import LazyRows, collect, n_rows, shards_of, total
 from pyro_invariance.stats.null_law import InvarianceTest, permutation_test
 from pyro_invariance.stats.projection import orthonormal_basis, project_out
-from pyro_invariance.stats.streams import LazyRows, Stream, collect, n_rows, shards_of, total
 
 _PERMUTATIONS = 199
 

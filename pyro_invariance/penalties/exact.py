@@ -18,7 +18,7 @@ from torch.autograd.function import once_differentiable
 
 from pyro_invariance.penalties.kernels import KernelRows
 from pyro_invariance.penalties.landmarks import Landmarks
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
 from pyro_invariance.stats.groups import group_sums
 
 _TOLERANCE = 1e-12

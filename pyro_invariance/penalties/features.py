@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.inputs.settings import require_number
-from pyro_invariance.inputs.shards import Shards
+from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.penalties.base import BoundPenalty, Penalty, read_instruments
+from pyro_invariance.rows.lazy import LazyRows, Matrix, n_rows, shards_of, total
+from pyro_invariance.rows.shards import Shards
 from pyro_invariance.stats.null_law import InvarianceTest, with_lengths
 from pyro_invariance.stats.projection import centred, cross, project_out
-from pyro_invariance.stats.streams import LazyRows, Matrix, Stream, n_rows, shards_of, total
 
 
 class FeaturePenalty(Penalty):

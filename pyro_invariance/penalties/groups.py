@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.penalties.features import BoundFeatures, u_statistic
-from pyro_invariance.stats.chunks import chunk_rows, in_steps
+from pyro_invariance.rows.chunks import chunk_rows, in_steps
+from pyro_invariance.rows.lazy import total
 from pyro_invariance.stats.groups import Indicators, group_sums
 from pyro_invariance.stats.null_law import with_lengths
-from pyro_invariance.stats.streams import total
 
 
 class BoundGroups(BoundFeatures):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.inputs.settings import require_choice, require_count, require_number
+from pyro_invariance.inputs.streams import MOST_HELD_ROWS, Stream
 from pyro_invariance.penalties.base import BoundPenalty
 from pyro_invariance.penalties.features import (
     BoundFeatures,
@@ -23,11 +24,11 @@ from pyro_invariance.penalties.residual_kernel import (
     robust_standardise,
     whitening,
 )
-from pyro_invariance.stats.chunks import chunk_rows, in_steps
+from pyro_invariance.rows.chunks import chunk_rows, in_steps
+from pyro_invariance.rows.lazy import Matrix, n_rows, rowwise, total
 from pyro_invariance.stats.groups import Indicators, count_categories, group_shares
 from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, raw_sums, studentised_product_and_law
 from pyro_invariance.stats.projection import centred, cross, orthonormal_basis, project_out, require_free_instruments
-from pyro_invariance.stats.streams import MOST_HELD_ROWS, Matrix, Stream, n_rows, rowwise, total
 
 _WIDEN = 1.5
 _RIDGE = 0.01

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.penalties.kernels import KernelRows, Placement
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
+from pyro_invariance.rows.lazy import Matrix, rowwise
 from pyro_invariance.stats.projection import centred
-from pyro_invariance.stats.streams import Matrix, Stream, rowwise
 
 _MOST_HELD_ROWS = 1024
 

@@ -8,12 +8,14 @@ import torch
 from scipy.special import chdtrc
 from torch import Tensor
 
+from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.penalties.features import (
     BoundFeatures,
     FeaturePenalty,
     z_scores,
 )
 from pyro_invariance.penalties.groups import BoundGroups
+from pyro_invariance.rows.lazy import Matrix, n_rows, rowwise, total
 from pyro_invariance.stats.groups import Indicators, count_categories, group_shares
 from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.projection import (
@@ -23,7 +25,6 @@ from pyro_invariance.stats.projection import (
     require_free_instruments,
     require_spare_rows,
 )
-from pyro_invariance.stats.streams import Matrix, Stream, n_rows, rowwise, total
 
 _MOST_DUMMIES = 32
 

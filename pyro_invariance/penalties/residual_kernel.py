@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.penalties.features import z_scores
 from pyro_invariance.penalties.kernels import SMALLEST_EXPONENT, TO_BASE_TWO
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
+from pyro_invariance.rows.shards import Shards
 
 WHITENED_BANDWIDTH = 1.5
 MEDIAN_RULE_BANDWIDTH = 0.6745  # of a standard normal sample

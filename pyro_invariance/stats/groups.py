@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.inputs.table import Table
+from pyro_invariance.rows.lazy import Matrix, n_rows, total
 from pyro_invariance.stats.null_law import FeatureMoments, NullLaw
-from pyro_invariance.stats.streams import Matrix, n_rows, total
 
 
 def count_categories(table: Table) -> int:

@@ -11,9 +11,9 @@ from scipy.special import chdtrc
 from torch import Tensor
 
 from pyro_invariance.inputs.seeding import permutations
-from pyro_invariance.stats.chunks import chunk_rows, in_steps
+from pyro_invariance.rows.chunks import chunk_rows, in_steps
+from pyro_invariance.rows.lazy import Matrix, n_rows, rowwise, total
 from pyro_invariance.stats.projection import cross
-from pyro_invariance.stats.streams import Matrix, n_rows, rowwise, total
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_invariance.inputs.dataset import constant_columns
 from pyro_invariance.inputs.table import listed
-from pyro_invariance.stats.streams import Matrix, collect, fold, n_rows, rowwise, total
+from pyro_invariance.rows.lazy import Matrix, collect, fold, n_rows, rowwise, total
 
 # Above the rounding of float32, in which a redundant column may have been computed.
 RANK_TOLERANCE = 1e-6

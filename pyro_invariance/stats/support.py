@@ -9,8 +9,8 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from pyro_invariance.inputs.dataset import read_rows
-from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.inputs.table import Schema, Table
+from pyro_invariance.rows.shards import Shards
 
 _MOST_CELLS = 100_000
 _LEAST_ROWS = 500

@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.inputs.dataset import constant_columns
+from pyro_invariance.inputs.streams import Streams
 from pyro_invariance.penalties.kernels import KernelRows, Placement
 from pyro_invariance.penalties.landmarks import Landmarks
+from pyro_invariance.rows.lazy import Matrix, n_rows, rowwise, shards_of, side_by_side
 from pyro_invariance.stats.evidence import prior_variances
 from pyro_invariance.stats.projection import centred, cross, orthonormal_basis, project_out, standard_columns
-from pyro_invariance.stats.streams import Matrix, Streams, n_rows, rowwise, shards_of, side_by_side
 from pyro_invariance.training.problem import Problem
 
 T = TypeVar("T")

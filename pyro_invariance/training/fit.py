@@ -13,7 +13,7 @@ from pyro_invariance.inputs.dataset import answer_like, given_tensors, read_desi
 from pyro_invariance.inputs.table import Schema
 from pyro_invariance.report.figures import plot_trade_off
 from pyro_invariance.report.summary import Rows, Summary, describe_rows, summarise
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
 from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, Status
 
 if TYPE_CHECKING:

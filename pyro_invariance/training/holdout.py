@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_invariance.inputs.shards import Shards
 from pyro_invariance.penalties.kernels import KernelRows
+from pyro_invariance.rows.shards import Shards
 from pyro_invariance.training.path import Candidate, Path
 from pyro_invariance.training.problem import Objective, Problem
 from pyro_invariance.training.solvers import Report, Solver

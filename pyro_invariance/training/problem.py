@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from pyro_invariance.inputs.dataset import Dataset
-from pyro_invariance.inputs.shards import Shards
+from pyro_invariance.inputs.streams import Streams
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
-from pyro_invariance.stats.streams import Matrix, Streams, collect, n_rows, rowwise
+from pyro_invariance.rows.lazy import Matrix, collect, n_rows, rowwise
+from pyro_invariance.rows.shards import Shards
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 

@@ -21,13 +21,13 @@ from pyro_invariance.inputs.settings import (
     require_count,
     require_number,
 )
-from pyro_invariance.inputs.shards import Shards
+from pyro_invariance.inputs.streams import working_sample
 from pyro_invariance.inputs.table import listed
 from pyro_invariance.penalties.base import Penalty
 from pyro_invariance.penalties.hsic import HSICPenalty
 from pyro_invariance.report.progress import progress_line
+from pyro_invariance.rows.shards import Shards
 from pyro_invariance.scm.model import SCM
-from pyro_invariance.stats.streams import working_sample
 from pyro_invariance.training.conclusion import conclude
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.mechanism import mechanism_of

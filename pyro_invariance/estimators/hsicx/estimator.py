@@ -21,13 +21,13 @@ from pyro_invariance.inputs.containers import read_table
 from pyro_invariance.inputs.dataset import Dataset, answer_like, read_design, read_rows
 from pyro_invariance.inputs.seeding import resolve_seed, seeded
 from pyro_invariance.inputs.settings import Device, require_choice, require_number
+from pyro_invariance.inputs.streams import Streams, working_sample
 from pyro_invariance.inputs.table import Table
 from pyro_invariance.penalties.hsic import HSICPenalty
 from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary
 from pyro_invariance.stats.linear.anderson_rubin import Intervals
 from pyro_invariance.stats.projection import require_full_rank
-from pyro_invariance.stats.streams import Streams, working_sample
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.path import EXACT_FIT
 from pyro_invariance.training.trainer import Trainer

@@ -14,7 +14,7 @@ from pyro_invariance.estimators.kinetics.runs import Run
 from pyro_invariance.estimators.kinetics.smoothing import Smoother
 from pyro_invariance.estimators.kinetics.terms import Terms
 from pyro_invariance.inputs.settings import require_number
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
 
 MIN_TIMES, MAX_TIMES = 4, 1000
 RESOLUTION = 1e-4

@@ -8,7 +8,7 @@ from torch.nn.functional import one_hot, pad
 
 from pyro_invariance.estimators.kinetics.design import Design
 from pyro_invariance.estimators.kinetics.least_squares import entries, solve, squared_residual
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
 
 CRITERIA = ("geometric", "absolute", "relative", "max_absolute", "max_relative")
 MAX_TABLE_CELLS = 2**25

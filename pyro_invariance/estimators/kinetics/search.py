@@ -13,7 +13,7 @@ from pyro_invariance.estimators.kinetics.guided import GuidedSearch
 from pyro_invariance.estimators.kinetics.scoring import Scorer, Table
 from pyro_invariance.estimators.kinetics.shortlist import Shortlist, all_subsets
 from pyro_invariance.report.progress import progress_line
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
 from pyro_invariance.stats.outcomes import NotConvergedWarning
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
 
 MIN_DIRECTIONS = 16
 _BLOCK, _BATCH = 64, 64

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from pyro_invariance.estimators.linear.base import LinearEstimator
+from pyro_invariance.inputs.agreement import shared_groups
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.settings import Device, require_number
 from pyro_invariance.report.summary import Summary
@@ -141,7 +142,7 @@ class AnchorRegression(LinearEstimator):
         return np.array([path.coef(1 / gamma if gamma else math.inf) for gamma in gammas])
 
     def _cross_validate(self, data: Dataset, rows: Rows) -> float:
-        groups = data.shards.groups(data.extras.get("environments", data.instruments))
+        groups = shared_groups(data.shards, data.extras.get("environments", data.instruments))
         counted = groups >= 0 if rows.weights is None else rows.weights > 0
         present = rows.group_sizes(groups).nonzero()[:, 0]
         if not 3 <= len(present) <= rows.n / 5:

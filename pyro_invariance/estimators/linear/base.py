@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyro_invariance.estimators.base import Estimator
 from pyro_invariance.estimators.linear.covariance import count_clusters
+from pyro_invariance.inputs.agreement import shared_groups
 from pyro_invariance.inputs.dataset import Dataset, answer_like, read_new_rows
 from pyro_invariance.inputs.settings import Device, require_choice, require_known, require_number
 from pyro_invariance.report.figures import plot_trade_off
@@ -139,7 +140,7 @@ class InstrumentalEstimator(LinearEstimator):
     def _prepare_inference(self, data: Dataset, rows: Rows) -> tuple[str, Tensor | None]:
         """The kind of covariance in force, and any clusters. Only the robust kinds cost a pass over the rows."""
         require_choice("covariance", self.covariance, ("classical", "robust", "cluster"))
-        clusters = data.shards.groups(data.extras["clusters"]) if "clusters" in data.extras else None
+        clusters = shared_groups(data.shards, data.extras["clusters"]) if "clusters" in data.extras else None
         if clusters is None and self.covariance == "cluster":
             raise ValueError('covariance="cluster" needs labels: call fit(..., clusters=labels).')
         self._covariance = self.covariance if clusters is None else "cluster"

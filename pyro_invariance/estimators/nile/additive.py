@@ -11,12 +11,12 @@ from scipy.special import fdtrc
 from torch import Tensor
 
 from pyro_invariance.inputs.dataset import constant_columns
-from pyro_invariance.inputs.shards import Shards
+from pyro_invariance.inputs.streams import SAMPLE_ROWS
 from pyro_invariance.inputs.table import Table
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
+from pyro_invariance.rows.shards import Shards
 from pyro_invariance.stats.host import eigh, product
 from pyro_invariance.stats.splines import SplineBasis
-from pyro_invariance.stats.streams import SAMPLE_ROWS
 
 MAX_SPLINES = 3000
 

@@ -13,11 +13,11 @@ from pyro_invariance.estimators.nile.additive import AdditiveSplines
 from pyro_invariance.estimators.nile.spline_path import SplinePath
 from pyro_invariance.inputs.dataset import Dataset, answer_like, read_rows
 from pyro_invariance.inputs.settings import Device, require_count, require_number
+from pyro_invariance.inputs.streams import Streams, working_sample
 from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary, describe_rows, summarise
 from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, NotIdentifiedWarning, NotInvariantWarning, Status
 from pyro_invariance.stats.projection import require_full_rank
-from pyro_invariance.stats.streams import Streams, working_sample
 from pyro_invariance.stats.weight_search import edge_of_acceptance
 
 if TYPE_CHECKING:

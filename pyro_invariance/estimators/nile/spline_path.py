@@ -10,11 +10,12 @@ from scipy.special import ndtr
 from torch import Tensor
 
 from pyro_invariance.estimators.nile.additive import AdditiveSplines, Smoother
-from pyro_invariance.stats.chunks import chunk_rows, in_steps
+from pyro_invariance.inputs.streams import Streams
+from pyro_invariance.rows.chunks import chunk_rows, in_steps
+from pyro_invariance.rows.lazy import total
 from pyro_invariance.stats.groups import count_categories, group_shares, group_sums
 from pyro_invariance.stats.host import product
 from pyro_invariance.stats.null_law import InvarianceTest
-from pyro_invariance.stats.streams import Streams, total
 
 
 class SplinePath:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pyro_invariance.estimators.subsets.tails import bonferroni, log_chi2_tail
 from pyro_invariance.inputs.labels import MIN_ENVIRONMENT_ROWS, Labels
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
 from pyro_invariance.stats.projection import RANK_TOLERANCE, centred, orthonormal_basis, project_out, standard_columns
 from pyro_invariance.stats.splines import SplineBasis
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from pyro_invariance.estimators.subsets.moments import Fits, Moments, quadratic, submatrices, with_intercept
 from pyro_invariance.estimators.subsets.search import batches
 from pyro_invariance.estimators.subsets.tails import bonferroni, log_f_tail
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
 from pyro_invariance.stats.projection import centred, project_out, require_full_rank, require_spare_rows, unit_columns
 
 

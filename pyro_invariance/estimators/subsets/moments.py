@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 
 from pyro_invariance.estimators.subsets.tails import log_chi2_tail
 from pyro_invariance.inputs.dataset import constant_columns
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
 
 _JITTER = 1e-12  # above the rounding of a mean product, so that redundant columns still factorise
 _REDUNDANT = 1e-9  # a column with less of its variance left than this adds nothing to the rank

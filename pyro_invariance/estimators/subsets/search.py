@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
 
 SetTest = Callable[[Tensor], np.ndarray]
 """From the design columns of b equally wide sets, shape (b, k), to the logarithms of their p-values."""

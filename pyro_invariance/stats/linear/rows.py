@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.table import Schema, Table
-from pyro_invariance.stats.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows
 
 # Cross-products square the condition number. Up to this one they still give ten digits.
 _WORST_CONDITION = 1e3

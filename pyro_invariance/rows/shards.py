@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-from pyro_invariance.inputs.table import Table, label_order, listed
 
 T = TypeVar("T")
 
@@ -70,13 +68,6 @@ class Shards:
             values = values[torch.as_tensor(chosen[(chosen >= 0) & (chosen < len(values))], device=values.device)]
         return torch.cat(self.gather(values.double()))
 
-    def groups(self, table: Table) -> Tensor:
-        """As :meth:`Table.groups`, numbered alike in every process."""
-        if self.group is None:
-            return table.groups()
-        known = torch.cat(self.gather(table.values.unique(dim=0)))
-        return replace(table, cells=torch.cat([known, table.values])).groups()[len(known) :]
-
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """An error on one process is raised on all, so that none waits for it. The body must not communicate."""
@@ -88,34 +79,8 @@ class Shards:
         if failures := [(rank, message) for rank, message in enumerate(self.gather("")) if message]:
             raise ValueError("The process of rank {} failed with {}".format(*failures[0]))
 
-    def agree(self, tables: dict[str, Table]) -> tuple[Shards, dict[str, Table]]:
-        """The shards' sizes, and the tables with the first process's column order and everyone's categories."""
-        if self.group is None:
-            return self, tables
-        sizes, schemas = zip(*self.gather((len(tables["y"]), {n: t.schema for n, t in tables.items()})), strict=True)
-        if any(other.keys() != schemas[0].keys() for other in schemas):
-            raise ValueError(f"The processes passed different arguments: {listed([list(s) for s in schemas])}.")
-        with self.failing_together():
-            agreed = {name: table.conform(_union(name, [s[name] for s in schemas])) for name, table in tables.items()}
-        return Shards(self.group, sizes), agreed
-
 
 ALONE = Shards()
-
-
-def _union(argument: str, schemas: list[Any]) -> Any:
-    kinds = [{name: levels is None for name, levels in zip(s.names, s.levels, strict=True)} for s in schemas]
-    for rank, kind in enumerate(kinds):
-        if differing := sorted({name for name, _ in kind.items() ^ kinds[0].items()}):
-            raise ValueError(
-                f"{argument}: column {listed(differing)} is missing from the process of rank 0 or {rank}, or holds "
-                "numbers in one and labels in the other. Pass the same columns everywhere."
-            )
-    levels = [
-        old and tuple(sorted({label for s in schemas for label in s.levels[s.names.index(name)]}, key=label_order))
-        for name, old in zip(schemas[0].names, schemas[0].levels, strict=True)
-    ]
-    return replace(schemas[0], levels=tuple(levels))
 
 
 class _AllSum(torch.autograd.Function):

@@ -1,0 +1,1 @@
+"""Chunks of rows, rows spread over processes, and sums over them."""
