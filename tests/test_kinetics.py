@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 import pyro_invariance as inv
 from pyro_invariance.estimators.kinetics.shortlist import Shortlist, all_subsets
-from pyro_invariance.estimators.kinetics.smoothing import Smoother
+from pyro_invariance.estimators.kinetics.smoothing import CurveSmoother
 
 TERMS = [("Amadori",), ("Glu",), ("Fru",), ("Glu", "lys_R"), ("AMP", "Amadori")]
 
@@ -77,7 +77,9 @@ def test_published_scores_follow_their_definition(criterion, signs):
 @pytest.mark.parametrize("smoothing", [1e-3, 10.0, 1e4])
 def test_the_free_smoother_agrees_with_scipy(smoothing, rng):
     times, y = np.cumsum(rng.uniform(0.1, 3, 12)), rng.normal(size=12)
-    fitted = Smoother(torch.tensor(times)).fits(torch.tensor(y), torch.tensor([smoothing, 1e20], dtype=torch.float64))
+    fitted = CurveSmoother(torch.tensor(times)).fits(
+        torch.tensor(y), torch.tensor([smoothing, 1e20], dtype=torch.float64)
+    )
     np.testing.assert_allclose(fitted[0], interpolate.make_smoothing_spline(times, y, lam=smoothing)(times), atol=1e-7)
     np.testing.assert_allclose(fitted[1], np.polyval(np.polyfit(times, y, 1), times), atol=1e-9)
 

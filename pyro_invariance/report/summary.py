@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
-Rows = Sequence[Sequence[Any]]
+Cells = Sequence[Sequence[Any]]
 
 
 class Summary(str):
@@ -39,7 +39,7 @@ def describe_rows(used: int, dropped: int) -> str:
     return f"{used}" + (f" ({dropped} dropped as incomplete)" if dropped else "")
 
 
-def summarise(title: str, facts: Mapping[str, Any], tables: Sequence[Rows] = (), notes: Sequence[str] = ()) -> Summary:
+def summarise(title: str, facts: Mapping[str, Any], tables: Sequence[Cells] = (), notes: Sequence[str] = ()) -> Summary:
     """Facts as name and value, then tables whose first row is the header, then notes in words."""
     blocks = [[[_cell(value) for value in row] for row in rows] for rows in (list(facts.items()), *tables)]
     text = [

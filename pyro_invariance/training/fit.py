@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pyro_invariance.inputs.dataset import answer_like, given_tensors, read_design
 from pyro_invariance.inputs.table import Schema
 from pyro_invariance.report.figures import plot_trade_off
-from pyro_invariance.report.summary import Rows, Summary, describe_rows, summarise
+from pyro_invariance.report.summary import Cells, Summary, describe_rows, summarise
 from pyro_invariance.rows.chunks import chunk_rows
 from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, Status
 
@@ -100,7 +100,7 @@ class Fit:
         usable = self.status == "invariant" or (self.status == "unconstrained" and self.goal == "causal")
         return " ".join([MEANINGS[self.status], *([_GOALS[self.goal]] if usable else []), *self.notes])
 
-    def summary(self, title: str = "Invariant fit", tables: Sequence[Rows] = ()) -> Summary:
+    def summary(self, title: str = "Invariant fit", tables: Sequence[Cells] = ()) -> Summary:
         """The outcome, as text and (in a notebook) as tables."""
         facts = {
             "status": self.status,

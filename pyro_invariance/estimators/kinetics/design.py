@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.estimators.kinetics.runs import Run
-from pyro_invariance.estimators.kinetics.smoothing import Smoother
+from pyro_invariance.estimators.kinetics.smoothing import CurveSmoother
 from pyro_invariance.estimators.kinetics.terms import Terms
 from pyro_invariance.inputs.settings import require_number
 from pyro_invariance.rows.chunks import chunk_rows
@@ -60,7 +60,7 @@ class Design:
         lengths, like = [len(y) for y in targets], targets[0]
         misfit = like.new_zeros(len(terms) + 2, sum(lengths))
         fitting = torch.zeros_like(misfit) if differences else misfit
-        smoother_on = cache(lambda *times: Smoother(like.new_tensor(times)))
+        smoother_on = cache(lambda *times: CurveSmoother(like.new_tensor(times)))
         noise, free_misfit = like.new_empty(2, len(curves))
         blocks = zip(curves, targets, misfit.split(lengths, 1), fitting.split(lengths, 1), strict=True)
         for number, (runs, y, block, steps) in enumerate(blocks):

@@ -21,7 +21,7 @@ from pyro_invariance.estimators.kinetics.law import Integrator, KineticModel, fi
 from pyro_invariance.estimators.kinetics.prediction import Predictor
 from pyro_invariance.estimators.kinetics.runs import read_study, replicates
 from pyro_invariance.estimators.kinetics.scoring import CRITERIA, Scorer
-from pyro_invariance.estimators.kinetics.search import Search, affordable
+from pyro_invariance.estimators.kinetics.search import LawSearch, affordable
 from pyro_invariance.estimators.kinetics.shortlist import Shortlist
 from pyro_invariance.estimators.kinetics.terms import Function, Terms, Variables
 from pyro_invariance.inputs.dataset import answer_like
@@ -188,7 +188,7 @@ class CausalKinetiX(Estimator):
             )
         return terms, listed, size
 
-    def _search(self, scorer: Scorer, listed: Tensor | None, size: int) -> tuple[Search, Tensor]:
+    def _search(self, scorer: Scorer, listed: Tensor | None, size: int) -> tuple[LawSearch, Tensor]:
         complete = listed is None and affordable(scorer, size, self.max_exhaustive)
         kept = KEPT_MODELS if listed is None else len(listed)
         if self.ranking == "hypergeometric":
@@ -198,7 +198,7 @@ class CausalKinetiX(Estimator):
                     "Use the weighted ranking, or a class (not a list of models) within max_exhaustive."
                 )
             kept = max(kept, scorer.design.n_terms)
-        search = Search(scorer, Shortlist(kept), self.progress)
+        search = LawSearch(scorer, Shortlist(kept), self.progress)
         return search, search.run(size, listed, None if complete else self.budget)
 
     def _rank(self, scorer: Scorer, terms: Terms, models: Tensor, losses: Tensor, seed: int) -> None:

@@ -92,7 +92,7 @@ class Scorer:
         return self.criterion.scores(self.losses(models))
 
 
-class Table:
+class TabulatedScorer:
     """Gives a scorer's scores from the inner products of all pairs of terms, at a cost free of the number of times."""
 
     def __init__(self, scorer: Scorer) -> None:

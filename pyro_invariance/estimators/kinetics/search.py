@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyro_invariance.estimators.kinetics.guided import GuidedSearch
-from pyro_invariance.estimators.kinetics.scoring import Scorer, Table
+from pyro_invariance.estimators.kinetics.scoring import Scorer, TabulatedScorer
 from pyro_invariance.estimators.kinetics.shortlist import Shortlist, all_subsets
 from pyro_invariance.report.progress import progress_line
 from pyro_invariance.rows.chunks import chunk_rows
@@ -20,14 +20,14 @@ from pyro_invariance.stats.outcomes import NotConvergedWarning
 def affordable(scorer: Scorer, size: int, max_exhaustive: float) -> bool:
     """Whether to score every model. One counts as several under signs, on many curves, or without a table."""
     design = scorer.design
-    cost = max(1, len(design.experiment) // 8 if Table.fits_in_memory(scorer) else len(design.curve) // 8)
+    cost = max(1, len(design.experiment) // 8 if TabulatedScorer.fits_in_memory(scorer) else len(design.curve) // 8)
     if scorer.signs is not None:
         cost *= 2 ** (size - 1)
     return size == 1 or math.comb(design.n_terms, size) * cost <= max_exhaustive
 
 
 @dataclass
-class Search:
+class LawSearch:
     """Fills a shortlist. An interruption keeps what has been found."""
 
     scorer: Scorer
@@ -57,7 +57,9 @@ class Search:
 
     def _enumerate(self, size: int) -> None:
         design = self.scorer.design
-        score = (Table(self.scorer) if size > 1 and Table.fits_in_memory(self.scorer) else self.scorer).scores
+        score = (
+            TabulatedScorer(self.scorer) if size > 1 and TabulatedScorer.fits_in_memory(self.scorer) else self.scorer
+        ).scores
         chunk = chunk_rows(6 * len(design.experiment), design.misfit.device)
         with self._bar(math.comb(design.n_terms, size), " models") as bar:
             for models in all_subsets(design.n_terms, size, chunk, design.misfit.device):

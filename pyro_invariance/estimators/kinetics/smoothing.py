@@ -8,7 +8,7 @@ from torch import Tensor
 from pyro_invariance.stats.splines import SplineBasis
 
 
-class Smoother:
+class CurveSmoother:
     """Minimises ``sum (y - s(t))^2 + smoothing * integral s''^2`` over cubic splines with a knot at each time."""
 
     def __init__(self, times: Tensor) -> None:

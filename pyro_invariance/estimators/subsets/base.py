@@ -18,7 +18,7 @@ from pyro_invariance.estimators.subsets.search import SetTest, search
 from pyro_invariance.inputs.dataset import Dataset, read_design
 from pyro_invariance.inputs.labels import Labels
 from pyro_invariance.inputs.settings import require_count, require_number
-from pyro_invariance.report.summary import Rows, Summary, describe_rows, summarise
+from pyro_invariance.report.summary import Cells, Summary, describe_rows, summarise
 from pyro_invariance.stats.outcomes import NotInvariantWarning, Status
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ class SubsetSearch(Estimator):
         errors, chosen = list(map(self._errors.get, sets)), [own == self.best_set_ for own in sets]
         return plot_sets(list(map(describe, sets)), p_values, errors, chosen, self.alpha, ax)
 
-    def _summarise(self, title: str, facts: Mapping[str, Any], tables: Sequence[Rows], notes: list[str]) -> Summary:
+    def _summarise(self, title: str, facts: Mapping[str, Any], tables: Sequence[Cells], notes: list[str]) -> Summary:
         (n, environments), members = self._sizes, self._tested.members
         facts = {
             "status": self.status_,

@@ -19,7 +19,7 @@ from pyro_invariance.inputs.labels import read_environments
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, require_number
 from pyro_invariance.inputs.table import Schema, listed
-from pyro_invariance.report.summary import Report, Rows, Summary, describe_rows, summarise
+from pyro_invariance.report.summary import Cells, Report, Summary, describe_rows, summarise
 from pyro_invariance.stats.outcomes import LowPowerWarning
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class CausalGOF(Report):
                 f"The regressor fits poorly: X still explains {self.missed:.0%} of its residuals' variance. The test "
                 "allows for that, but the importances describe the fit. Try a more flexible regressor."
             )
-        tables: list[Rows] = [
+        tables: list[Cells] = [
             [("variable", "importance"), *sorted(self.importance.items(), key=lambda item: -item[1])],
             [("environment", "overlap"), *self.overlap.items()],
         ]

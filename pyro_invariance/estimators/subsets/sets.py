@@ -20,7 +20,7 @@ from pyro_invariance.inputs.dataset import answer_like
 from pyro_invariance.inputs.labels import read_environments
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, require_choice
-from pyro_invariance.report.summary import Rows, Summary
+from pyro_invariance.report.summary import Cells, Summary
 from pyro_invariance.stats.outcomes import LowPowerWarning
 
 MAX_LINEAR_SETS = 2**18
@@ -218,7 +218,7 @@ class InvariantSets(SubsetSearch):
         facts = {"causal predictors": describe(self.causal_predictors_), "test": self.test}
         if self.prediction == "average":
             facts["sets averaged"] = str(len(self.averaged_sets_))
-        tables: list[Rows] = [[("covariate", 'p-value of "no cause"'), *self.variable_p_values_.items()]]
+        tables: list[Cells] = [[("covariate", 'p-value of "no cause"'), *self.variable_p_values_.items()]]
         if hasattr(self, "coef_"):
             header = ["term", "predictive coefficient"]
             columns = [[*self.coef_names_, "intercept"], [*self.coef_, self.intercept_]]

@@ -10,8 +10,7 @@ from scipy.special import chdtrc
 
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.settings import Device, require_number
-from pyro_invariance.report.summary import Report, Summary, summarise
-from pyro_invariance.report.summary import Rows as Table
+from pyro_invariance.report.summary import Cells, Report, Summary, summarise
 from pyro_invariance.stats.linear.anderson_rubin import RobustAndersonRubin
 from pyro_invariance.stats.linear.factorisation import Factorisation
 from pyro_invariance.stats.linear.folding import factorise
@@ -90,7 +89,7 @@ class Diagnosis(Report):
         """Whether the least determined direction has an F below 10; each predictor's own F may still be large."""
         return self.rank_test is None or self.rank_test.statistic / self.n_instruments < WEAK_F
 
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[Cells]:
         tests = {
             "rank below full (Cragg-Donald)": self.rank_test,
             "instruments agree (Sargan)": self.sargan,
@@ -126,7 +125,7 @@ class Diagnosis(Report):
         return summarise("Instrument diagnostics", facts, tables, self.findings())
 
 
-def directions_table(names: tuple[str, ...], directions: np.ndarray) -> list[Table]:
+def directions_table(names: tuple[str, ...], directions: np.ndarray) -> list[Cells]:
     rows = [(number, *(float(f"{entry:.3g}") for entry in row)) for number, row in enumerate(directions, 1)]
     return [[("open direction", *names), *rows]] if rows else []
 
