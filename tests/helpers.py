@@ -7,6 +7,8 @@ from pyro.distributions import Normal
 from scipy import optimize, stats
 from torch import nn
 
+import pyro_invariance as inv
+
 
 def dense_hsic(x, y, sx, sy):
     def kernel(values, bandwidth):
@@ -66,3 +68,18 @@ def confounded(effect=lambda x: 2 * x):
 
 def mlp(d=1, width=16):
     return nn.Sequential(nn.Linear(d, width), nn.Tanh(), nn.Linear(width, 1))
+
+
+class Covariance(inv.Penalty):
+    def forward(self, residual, instruments):
+        return ((residual - residual.mean()) @ instruments / len(residual)).square().sum()
+
+
+class SummedCovariance(inv.Penalty):
+    def sums(self, residual, instruments):
+        columns = torch.column_stack([torch.ones_like(residual), residual, instruments])
+        return columns.T @ columns
+
+    def from_sums(self, sums, n):
+        covariance = sums / n - sums[0].outer(sums[0]) / n**2
+        return covariance[1, 2:].square().sum() / covariance[1, 1]

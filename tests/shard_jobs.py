@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.distributed as dist
-from helpers import confounded, confounded_rows, mlp
-from test_scale import SummedCovariance
+from helpers import SummedCovariance, confounded, confounded_rows, mlp
 from torch import nn
 
 import pyro_invariance as inv

@@ -4,8 +4,7 @@ import numpy as np
 import pyro
 import pytest
 import torch
-from helpers import confounded, confounded_rows
-from test_penalties import Covariance
+from helpers import Covariance, confounded, confounded_rows
 from torch import nn
 
 import pyro_invariance as inv

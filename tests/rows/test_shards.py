@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import shard_jobs
-from test_penalties import Covariance
+from helpers import Covariance
 
 import pyro_invariance as inv
 

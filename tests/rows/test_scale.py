@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import confounded, confounded_rows, mlp
+from helpers import SummedCovariance, confounded, confounded_rows, mlp
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -13,16 +13,6 @@ from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.rows import lazy
 
 N = 40_000
-
-
-class SummedCovariance(inv.Penalty):
-    def sums(self, residual, instruments):
-        columns = torch.column_stack([torch.ones_like(residual), residual, instruments])
-        return columns.T @ columns
-
-    def from_sums(self, sums, n):
-        covariance = sums / n - sums[0].outer(sums[0]) / n**2
-        return covariance[1, 2:].square().sum() / covariance[1, 1]
 
 
 def mixed_rows(n):

@@ -5,10 +5,9 @@ import numpy as np
 import pyro
 import pytest
 import torch
-from helpers import confounded_rows, k_class, mlp, pulse, slopes
+from helpers import Covariance, confounded_rows, k_class, mlp, pulse, slopes
 from hypothesis import given
 from hypothesis import strategies as st
-from test_penalties import Covariance
 from torch import nn
 
 import pyro_invariance as inv

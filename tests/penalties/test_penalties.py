@@ -2,7 +2,7 @@ import numpy as np
 import pyro
 import pytest
 import torch
-from helpers import confounded_rows, dense_hsic, k_class, partial_out
+from helpers import Covariance, confounded_rows, dense_hsic, k_class, partial_out
 from pyro.distributions import Normal
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
@@ -130,11 +130,6 @@ def test_noise_that_depends_on_a_control_is_no_violation(rng, penalty):
     level, power = np.mean(rejections, axis=0)
     assert level <= 0.09
     assert power >= 0.9
-
-
-class Covariance(inv.Penalty):
-    def forward(self, residual, instruments):
-        return ((residual - residual.mean()) @ instruments / len(residual)).square().sum()
 
 
 def test_a_users_penalty_gets_binding_and_a_permutation_test():
