@@ -16,6 +16,7 @@ from pyro_invariance.estimators.time_series.staircase import VARIdentification, 
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
 from pyro_invariance.penalties.criterion import hsic, hsic_test
 from pyro_invariance.penalties.hsic import HSICPenalty
+from pyro_invariance.penalties.kernel_moment import KernelMomentPenalty
 from pyro_invariance.penalties.moment import MomentPenalty
 from pyro_invariance.report.coefficients import plot_conf_sets
 from pyro_invariance.report.figures import plot_risk
@@ -57,6 +58,7 @@ __all__ = [
     "InvariantPolicy",
     "InvariantSets",
     "KClass",
+    "KernelMomentPenalty",
     "KineticModel",
     "LowPowerWarning",
     "Mechanism",

@@ -17,6 +17,7 @@ from pyro_invariance.inputs.table import Schema, Table, listed
 from pyro_invariance.rows.shards import ALONE, Shards
 
 MIN_ROWS = 6
+MAX_PREDICTOR_LEVELS = 5000
 
 
 def read_rows(
@@ -92,6 +93,16 @@ def require_varying_instruments(instruments: Table, shards: Shards = ALONE) -> N
         )
 
 
+def require_no_identifier(predictors: Table, shards: Shards = ALONE) -> None:
+    n = shards.n_rows(predictors)
+    for name, levels in zip(predictors.schema.names, predictors.schema.levels, strict=True):
+        if levels is not None and len(levels) > max(100, min(n // 2, MAX_PREDICTOR_LEVELS)):
+            raise ValueError(
+                f"Too few rows for column {name!r} of {predictors.argument}: it has {len(levels):,} categories in "
+                f"{n:,} rows, and each would become a predictor. Drop it if it is an identifier, or merge categories."
+            )
+
+
 def read_fit_rows(
     required: Mapping[str, Any],
     optional: Mapping[str, Any],
@@ -156,6 +167,7 @@ class Dataset:
             if set(names) == set(tables["X"].schema.names):
                 raise ValueError("controls names every column of X. Leave at least one as a predictor.")
             tables["X"], tables["controls"] = tables["X"].split(names)
+        require_no_identifier(tables["X"], shards)
         response = response_column(tables["y"], shards)
         require_varying_instruments(tables["instruments"], shards)
         extras = {name: tables[name] for name in extras if name in tables}
@@ -173,8 +185,13 @@ class Dataset:
 
     def sample(self, count: int) -> Dataset:
         """A copy of at most ``count`` rows, the same in every process. Categories keep their numbers."""
-        X, a, *w = (Table(t.argument, self.shards.sample(t.cells, count), t.schema) for t in self.tables)
-        return Dataset(X, self.shards.sample(self.response, count), a, w[0] if w else None, self.dropped)
+
+        def sampled(table: Table) -> Table:
+            return Table(table.argument, self.shards.sample(table.cells, count), table.schema)
+
+        X, a, *w = map(sampled, self.tables)
+        extras = {name: sampled(table) for name, table in self.extras.items()}
+        return Dataset(X, self.shards.sample(self.response, count), a, w[0] if w else None, self.dropped, extras)
 
     def weights(self) -> Tensor | None:
         """The ``sample_weight`` of each row, scaled so that the positive ones average one."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import narwhals as nw
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.inputs.containers import read_table
-from pyro_invariance.inputs.dataset import Dataset, given_tensors, read_fit_rows, response_column
+from pyro_invariance.inputs.dataset import Dataset, given_tensors, read_fit_rows, require_no_identifier, response_column
 from pyro_invariance.inputs.settings import Device
 from pyro_invariance.inputs.table import Levels, Schema, Table, listed
 
@@ -81,12 +81,27 @@ def read_labels(data: Any, argument: str) -> Table | None:
     return Table(argument, values, Schema((argument,), (levels,)), index)
 
 
+def read_clusters(data: Any) -> Table | None:
+    """One column of labels, whatever their type. Rows that share a label may depend on each other."""
+    if (table := read_labels(data, "clusters")) is None:
+        return None
+    if len(table.schema.names) > 1:
+        raise ValueError(f"clusters has the columns {listed(table.schema.names)}. Pass one label per row.")
+    if table.schema.levels == (None,):
+        values = table.values[:, 0]
+        levels = tuple(values[values.isfinite()].unique().tolist())
+        table = replace(table, cells=table.values.where(table.values.isfinite(), torch.nan))
+        return table.conform(replace(table.schema, levels=(levels,)))
+    return table
+
+
 def read_environments(
     X: Any, response: tuple[str, Any], environments: Any, missing: str, device: Device, **extras: Any
 ) -> tuple[Dataset, Labels]:
     """The data of a fit across environments, which stand in for its instruments. ``response`` is name and data."""
     required = {"X": X, response[0]: response[1], "environments": read_labels(environments, "environments")}
     tables, dropped = read_fit_rows(required, extras, missing, device)
+    require_no_identifier(tables["X"])
     labels = Labels.of(tables["environments"])
     if len(labels) < 2:
         raise ValueError(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -24,6 +26,8 @@ class Stream:
 
     sample: Table
     values: Matrix
+    derived: dict[Hashable, Any] = field(default_factory=dict, compare=False)
+    """Features of these rows, by their settings, which penalties share."""
 
     @classmethod
     def whole(cls, table: Table) -> Stream:
@@ -41,17 +45,27 @@ class Streams:
     response: Tensor
     instruments: Stream
     controls: Stream | None
+    clusters: Stream | None
 
     @classmethod
     def of(cls, data: Dataset, sample: Dataset) -> Streams:
-        if sample.n == data.n:
-            response, (X, a, *w) = sample.response, map(Stream.whole, sample.tables)
-        else:
-            width = sum(len(table.schema.design_names) for table in data.tables)
-            step = max(64, min(2**13, 2**22 // width)) * (1 if data.response.is_cpu else 32)
-            lazy = (LazyRows(Tensor.double, [table.cells], data.shards, step) for table in data.tables)
-            response, (X, a, *w) = data.response, map(Stream, sample.tables, lazy)
-        return cls(X, response, a, w[0] if w else None)
+        width = sum(len(table.schema.design_names) for table in data.tables)
+        step = max(64, min(2**13, 2**22 // width)) * (1 if data.response.is_cpu else 32)
+
+        def stream(few: Table | None, whole: Table | None) -> Any:
+            if few is None or whole is None:
+                return None
+            if sample.n == data.n:
+                return Stream.whole(few)
+            return Stream(few, LazyRows(Tensor.double, [whole.cells], data.shards, step))
+
+        return cls(
+            stream(sample.predictors, data.predictors),
+            (sample if sample.n == data.n else data).response,
+            stream(sample.instruments, data.instruments),
+            stream(sample.controls, data.controls),
+            stream(sample.extras.get("clusters"), data.extras.get("clusters")),
+        )
 
     @property
     def shards(self) -> Shards:
@@ -67,10 +81,9 @@ class Streams:
 
     def take(self, rows: Tensor) -> Streams:
         """Of rows that are held whole."""
-        X, a, w = (
-            one and Stream.whole(one.sample.take(rows)) for one in (self.predictors, self.instruments, self.controls)
-        )
-        return Streams(X, self.response[rows], a, w)  # type: ignore[arg-type]
+        parts = self.predictors, self.instruments, self.controls, self.clusters
+        X, a, w, clusters = (one and Stream.whole(one.sample.take(rows)) for one in parts)
+        return Streams(X, self.response[rows], a, w, clusters)  # type: ignore[arg-type]
 
 
 def working_sample(data: Dataset) -> Dataset:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from pyro_invariance.inputs.containers import read_table
 from pyro_invariance.inputs.dataset import read_fit_rows, read_rows, require_varying_instruments
+from pyro_invariance.inputs.labels import read_clusters
 from pyro_invariance.inputs.seeding import permutations
 from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.rows.lazy import LazyRows, collect, n_rows, shards_of, total
@@ -26,6 +27,17 @@ class Penalty(nn.Module):
     a non-negative scalar. :meth:`test` then uses 199 permutations unless you override it. To let a Trainer work in
     chunks and across processes, implement :meth:`sums` and :meth:`from_sums` in its place.
 
+    A Trainer knows a penalty only by these methods and the two attributes below, whether it is built in or yours.
+
+    Attributes
+    ----------
+    invariance : "independence", "mean" or None
+        Set it if the penalty has so many moments that it asks for independence, or for a conditional mean of zero.
+        Its test is then lenient in any one direction. So a Trainer does not stop at the edge of acceptance, starts
+        from the conditional-mean fit, and allows for confounding.
+    is_chi_square : bool
+        Whether n times the penalty is on the scale of a chi-square statistic. If not, shuffled residuals set the scale.
+
     Examples
     --------
     >>> class Covariance(Penalty):
@@ -35,6 +47,9 @@ class Penalty(nn.Module):
     >>> Covariance().test(2 * a, a).p_value
     0.005
     """
+
+    invariance: Literal["independence", "mean"] | None = None
+    is_chi_square = False
 
     def forward(self, residual: Tensor, instruments: Any) -> Tensor:
         return self.from_sums(self.sums(residual, instruments), len(residual))
@@ -51,23 +66,31 @@ class Penalty(nn.Module):
     def has_sums(self) -> bool:
         return type(self).sums is not Penalty.sums
 
-    def bind(self, instruments: Any, controls: Any = None) -> BoundPenalty:
+    def bind(self, instruments: Any, controls: Any = None, *, clusters: Any = None) -> BoundPenalty:
         """Prepare the instruments once, for many residuals of the same rows."""
-        return _BoundForward(self, *read_instruments(instruments, controls))
+        if clusters is not None:
+            raise ValueError(
+                f"The test of {type(self).__name__} takes rows as independent. Leave out clusters=, use a built-in "
+                "penalty, or override bind(instruments, controls, clusters=)."
+            )
+        return BoundForward(self, *read_instruments(instruments, controls)[:2])
 
     def test(self, residual: Any, instruments: Any) -> InvarianceTest:
         """Test that the residual does not depend on the instruments."""
-        bound = _BoundForward(self, *read_instruments(instruments, None))
+        bound = BoundForward(self, *read_instruments(instruments, None)[:2])
         with torch.no_grad():
             return permutation_test(bound, bound.read_residual(residual), _PERMUTATIONS)
 
 
-def read_instruments(instruments: Any, controls: Any) -> tuple[Stream, Stream | None]:
+def read_instruments(instruments: Any, controls: Any, clusters: Any = None) -> tuple[Stream, Any, Any]:
+    """Streams of the instruments, and of the controls and the clusters where given."""
     if isinstance(instruments, Stream):
-        return instruments, controls
-    tables, _ = read_fit_rows({"instruments": instruments}, {"controls": controls}, None, None)
+        return instruments, controls, clusters
+    optional = {"controls": controls, "clusters": read_clusters(clusters)}
+    tables, _ = read_fit_rows({"instruments": instruments}, optional, None, None)
     require_varying_instruments(tables["instruments"])
-    return Stream.whole(tables["instruments"]), None if controls is None else Stream.whole(tables["controls"])
+    streams = {name: Stream.whole(table) for name, table in tables.items()}
+    return streams["instruments"], streams.get("controls"), streams.get("clusters")
 
 
 class BoundPenalty(nn.Module):
@@ -75,8 +98,6 @@ class BoundPenalty(nn.Module):
 
     n_moments: int | None = None
     """How many equations the penalty imposes, if that is a finite number."""
-    is_omnibus = False
-    """Whether n times the penalty is a chi-square statistic of many moments, and so lenient in any one direction."""
 
     def __init__(self, n: int) -> None:
         super().__init__()
@@ -120,10 +141,10 @@ class BoundPenalty(nn.Module):
         """The test of one checked vector."""
         raise NotImplementedError
 
-    def moves(self, columns: Tensor) -> Tensor:
+    def moves(self, columns: Tensor, level: float = 0.01) -> Tensor:
         """Which columns visibly depend on the instruments."""
         with torch.no_grad():
-            return columns.new_tensor([self.test_vector(column.contiguous()).p_value for column in columns.T]) < 0.01
+            return columns.new_tensor([self.test_vector(column.contiguous()).p_value for column in columns.T]) < level
 
     def for_minibatches(self) -> BoundPenalty:
         """The form of this penalty whose mean over minibatches is its value on all rows, if it has one."""
@@ -158,7 +179,7 @@ def _rows_last(residual: Tensor, n: int) -> Tensor:
     return residual
 
 
-class _BoundForward(BoundPenalty):
+class BoundForward(BoundPenalty):
     """A user's penalty, which sees the instruments anew at each call."""
 
     instruments: Any
@@ -178,6 +199,9 @@ class _BoundForward(BoundPenalty):
         if isinstance(instruments, Tensor):
             return self.penalty(residual, instruments.to(residual)).reshape(())
         return self.penalty.from_sums(total(self.penalty.sums, residual, instruments), self.n).reshape(())
+
+    def unit(self, residual: Tensor) -> float:
+        return 1 / self.n if self.penalty.is_chi_square else super().unit(residual)
 
     def test_vector(self, residual: Tensor) -> InvarianceTest:
         if type(self.penalty).test is Penalty.test:

@@ -10,30 +10,37 @@ from torch import Tensor
 
 from pyro_invariance.inputs.settings import require_number
 from pyro_invariance.inputs.streams import Stream
-from pyro_invariance.penalties.base import BoundPenalty, Penalty, read_instruments
-from pyro_invariance.rows.lazy import LazyRows, Matrix, n_rows, shards_of, total
+from pyro_invariance.penalties.base import BoundForward, BoundPenalty, Penalty, read_instruments
+from pyro_invariance.rows.lazy import LazyRows, Matrix, n_rows, rowwise, shards_of, total
 from pyro_invariance.rows.shards import Shards
-from pyro_invariance.stats.null_law import InvarianceTest, with_lengths
+from pyro_invariance.stats.null_law import InvarianceTest, studentised_product_and_law, with_lengths
 from pyro_invariance.stats.projection import centred, cross, project_out
 
 
 class FeaturePenalty(Penalty):
     """A penalty whose instruments are factored by :meth:`bind`; all other calls go through that."""
 
-    has_sums = True
+    is_chi_square = True
 
     def __init__(self, unbiased: bool) -> None:
         super().__init__()
         self.unbiased = unbiased
 
+    @property
+    def has_sums(self) -> bool:
+        """Unless a subclass has a ``forward`` of its own, which needs whole columns."""
+        return type(self).forward is FeaturePenalty.forward
+
     def forward(self, residual: Tensor, instruments: Any, controls: Any = None) -> Tensor:
         """The penalty. This factors the instruments at each call; in a loop, :meth:`bind` them first."""
-        return self.bind(instruments, controls)(residual)
+        return self._bind(*read_instruments(instruments, controls), None)(residual)
 
-    def test(self, residual: Any, instruments: Any, controls: Any = None) -> InvarianceTest:
-        return self.bind(instruments, controls).test(residual)
+    def test(self, residual: Any, instruments: Any, controls: Any = None, *, clusters: Any = None) -> InvarianceTest:
+        return self._bind(*read_instruments(instruments, controls, clusters), None).test(residual)
 
-    def bind(self, instruments: Any, controls: Any = None, *, residual_scale: Any = None) -> BoundFeatures:
+    def bind(
+        self, instruments: Any, controls: Any = None, *, clusters: Any = None, residual_scale: Any = None
+    ) -> BoundPenalty:
         """Factor the instruments once, which fixes their scales for every later call.
 
         Parameters
@@ -41,15 +48,41 @@ class FeaturePenalty(Penalty):
         instruments : shape (n,) or (n, k)
         controls : shape (n,) or (n, c), optional
             Invariance is then asked of the instruments given these.
+        clusters : shape (n,), optional
+            A label for each row. The test then lets rows with the same label depend on each other.
         residual_scale : float, optional
             A fixed standard deviation in which to measure residuals. By default each residual is measured
             in its own, which keeps the penalty bounded and free of units.
         """
         scale = None if residual_scale is None else require_number("residual_scale", residual_scale)
-        return self._bind(*read_instruments(instruments, controls), scale)
+        instruments, controls, clusters = read_instruments(instruments, controls, clusters)
+        bound = self._bind(instruments, controls, clusters, scale)
+        is_built_in = self.has_sums and type(self).test is FeaturePenalty.test
+        return bound if is_built_in else _BoundSubclass(self, instruments, controls, bound)
 
-    def _bind(self, instruments: Stream, controls: Stream | None, scale: float | None) -> BoundFeatures:
+    def _bind(
+        self, instruments: Stream, controls: Stream | None, clusters: Stream | None, scale: float | None
+    ) -> BoundFeatures:
         raise NotImplementedError
+
+
+class _BoundSubclass(BoundForward):
+    """The ``forward`` or the ``test`` of a user's subclass, and for the rest the built-in penalty."""
+
+    def __init__(self, penalty: Penalty, instruments: Stream, controls: Stream | None, built_in: BoundPenalty) -> None:
+        super().__init__(penalty, instruments, controls)
+        self.built_in, self.n_moments = built_in, built_in.n_moments
+
+    def value(self, residual: Tensor, rows: Tensor | None) -> Tensor:
+        return self.built_in.value(residual, rows) if self.penalty.has_sums else super().value(residual, rows)
+
+    def unit(self, residual: Tensor) -> float:
+        rescaling = float((self.value(residual, None) / self.built_in.value(residual, None)).nan_to_num(1, 1, 1))
+        return self.built_in.unit(residual) * (abs(rescaling) or 1)
+
+    def test_vector(self, residual: Tensor) -> InvarianceTest:
+        inherited = type(self.penalty).test is FeaturePenalty.test
+        return self.built_in.test_vector(residual) if inherited else super().test_vector(residual)
 
 
 class BoundFeatures(BoundPenalty):
@@ -58,9 +91,16 @@ class BoundFeatures(BoundPenalty):
     features: Any
     control_basis: Any
 
-    def __init__(self, features: Matrix, control_basis: Matrix | None, unbiased: bool) -> None:
+    def __init__(
+        self,
+        features: Matrix,
+        control_basis: Matrix | None,
+        clusters: Stream | None,
+        unbiased: bool,
+        scale: float | None,
+    ) -> None:
         super().__init__(n_rows(features))
-        self.unbiased, self.shards = unbiased, shards_of(features)
+        self.clusters, self.unbiased, self.scale, self.shards = clusters, unbiased, scale, shards_of(features)
         if isinstance(features, Tensor) and not isinstance(control_basis, LazyRows):
             self.register_buffer("features", features, persistent=False)
             self.register_buffer("control_basis", control_basis, persistent=False)
@@ -69,15 +109,15 @@ class BoundFeatures(BoundPenalty):
 
     def standardise(self, residual: Tensor) -> Tensor:
         """The residual, centred and in units of its scale."""
-        raise NotImplementedError
+        return z_scores(residual, self.shards) if self.scale is None else centred(residual) / self.scale
 
     def residual_features(self, standard: Tensor) -> Tensor:
-        """Phi, shape (n, r)."""
-        raise NotImplementedError
+        """Phi, shape (n, r). A penalty on the mean has the residual itself."""
+        return standard[:, None]
 
     def cross_product(self, standard: Tensor, features: Tensor) -> Tensor:
         """``Phi' Psi``, the sum over rows from which the penalty follows."""
-        raise NotImplementedError
+        return standard @ features
 
     def adjusted(self, residual: Tensor) -> Tensor:
         """The residual of all rows, without the part that the controls explain."""
@@ -101,6 +141,17 @@ class BoundFeatures(BoundPenalty):
             return with_lengths(self.residual_features(some)) @ with_lengths(other).T
 
         return u_statistic(total(sums, standard, features), m)
+
+    def robust_test(self, standard: Tensor) -> InvarianceTest:
+        """A test that lets the moments' covariance differ between rows, and rows depend on their cluster."""
+        left = centred(rowwise(lambda some, _: self.residual_features(some), standard, self.features))
+        if self.control_basis is None:
+            leverage = rowwise(lambda rows: torch.full_like(rows[:, :1], 1 / self.n), self.features)
+        else:
+            leverage = rowwise(lambda rows: rows.square().sum(1, keepdim=True) + 1 / self.n, self.control_basis)
+        left = project_out(left, self.control_basis)
+        statistic, law = studentised_product_and_law(left, self.features, leverage, self.clusters)
+        return InvarianceTest(statistic / self.n**2, law.p_value(statistic))
 
     def features_times(self, columns: Tensor) -> Tensor:
         return cross(self.features, columns)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 from scipy.special import chdtrc
@@ -15,11 +16,10 @@ from pyro_invariance.penalties.features import (
     z_scores,
 )
 from pyro_invariance.penalties.groups import BoundGroups
-from pyro_invariance.rows.lazy import Matrix, n_rows, rowwise, total
+from pyro_invariance.rows.lazy import n_rows, rowwise, total
 from pyro_invariance.stats.groups import Indicators, count_categories, group_shares
-from pyro_invariance.stats.null_law import InvarianceTest
+from pyro_invariance.stats.null_law import InvarianceTest, cluster_sums
 from pyro_invariance.stats.projection import (
-    centred,
     cross,
     orthonormal_basis,
     require_free_instruments,
@@ -41,7 +41,7 @@ class MomentPenalty(FeaturePenalty):
     ----------
     robust : bool
         Test with ``g' S^-1 g``, ``g = sum z_i r_i``, ``S = sum r_i^2 z_i z_i'``, which allows the variance
-        to differ between rows. The penalty stays the same.
+        to differ between rows. With clusters, S always sums within each of them first. The penalty stays the same.
     unbiased : bool
         Return the U-statistic, for minibatches. It has mean zero under invariance and can be negative.
 
@@ -57,43 +57,35 @@ class MomentPenalty(FeaturePenalty):
         super().__init__(unbiased)
         self.robust = robust
 
-    def _bind(self, instruments: Stream, controls: Stream | None, scale: float | None) -> _BoundMoments:
-        if (count := count_categories(instruments.sample)) > _MOST_DUMMIES and controls is None and not self.robust:
+    def _bind(
+        self, instruments: Stream, controls: Stream | None, clusters: Stream | None, scale: float | None
+    ) -> _BoundMoments:
+        count = count_categories(instruments.sample)
+        if count > _MOST_DUMMIES and controls is None and clusters is None and not self.robust:
             shares = group_shares(instruments.values, count)
-            indicators = Indicators(shares.rsqrt().nan_to_num(posinf=0.0), shares)
-            return _GroupedMoments(indicators, self, instruments.values, None, int(shares.count_nonzero()) - 1, scale)
+            indicators, rank = Indicators(shares.rsqrt().nan_to_num(posinf=0.0), shares), int(shares.count_nonzero())
+            return _GroupedMoments(indicators, rank - 1, False, instruments.values, None, None, self.unbiased, scale)
         control_basis = None if controls is None else orthonormal_basis(controls.design())
         basis = orthonormal_basis(instruments.design(), control_basis)
         require_free_instruments(instruments.sample.schema.names, basis.shape[1])
         features = rowwise(partial(torch.mul, other=n_rows(basis) ** 0.5), basis)
-        return _BoundMoments(self, features, control_basis, basis.shape[1], scale)
+        return _BoundMoments(basis.shape[1], self.robust, features, control_basis, clusters, self.unbiased, scale)
 
 
 class _BoundMoments(BoundFeatures):
-    def __init__(
-        self, penalty: MomentPenalty, features: Matrix, control_basis: Matrix | None, rank: int, scale: float | None
-    ) -> None:
-        super().__init__(features, control_basis, penalty.unbiased)
-        self.n_moments = rank
-        self.residual_df = self.n - rank - 1 - (0 if control_basis is None else control_basis.shape[1])
+    def __init__(self, rank: int, robust: bool, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.n_moments, self.robust = rank, robust
+        self.residual_df = self.n - rank - 1 - (0 if self.control_basis is None else self.control_basis.shape[1])
         require_spare_rows(self.n, self.n - self.residual_df, "the instruments and controls")
-        self.robust = penalty.robust
-        self.scale = scale
-
-    def standardise(self, residual: Tensor) -> Tensor:
-        return z_scores(residual, self.shards) if self.scale is None else centred(residual) / self.scale
-
-    def residual_features(self, standard: Tensor) -> Tensor:
-        return standard[:, None]
-
-    def cross_product(self, standard: Tensor, features: Tensor) -> Tensor:
-        return standard @ features
 
     def test_vector(self, residual: Tensor) -> InvarianceTest:
         scores = z_scores(self.adjusted(residual), self.shards)
         moments = total(self.cross_product, scores, self.features).flatten()
-        if self.robust:
+        if self.robust or self.clusters:
             products = rowwise(lambda rows, some: rows * some[:, None], self.features, scores)
+            if self.clusters:
+                products = cluster_sums(torch.clone, self.clusters, products)
             statistic = float(moments @ torch.linalg.pinv(cross(products, products), hermitian=True) @ moments)
         else:
             statistic = self.residual_df * float(moments @ moments) / self.n**2

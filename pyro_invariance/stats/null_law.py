@@ -11,6 +11,7 @@ from scipy.special import chdtrc
 from torch import Tensor
 
 from pyro_invariance.inputs.seeding import permutations
+from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.rows.chunks import chunk_rows, in_steps
 from pyro_invariance.rows.lazy import Matrix, n_rows, rowwise, total
 from pyro_invariance.stats.projection import cross
@@ -110,28 +111,37 @@ def cross_product_and_law(sums: Tensor, width: int) -> tuple[float, NullLaw]:
     return float(statistic), NullLaw.under_permutation(*moments)
 
 
-def studentised_product_and_law(left: Matrix, right: Matrix, leverage: Matrix) -> tuple[float, NullLaw]:
+def studentised_product_and_law(
+    left: Matrix, right: Matrix, leverage: Matrix, clusters: Stream | None = None
+) -> tuple[float, NullLaw]:
     """A statistic and its law when each row's outer product has mean zero, whatever its own covariance.
 
     Both sides are residuals of a regression with the given ``leverage`` (n, 1). Moments that vary more than
-    they would under independence are weighted down, or their noise would drown the others.
+    they would under independence are weighted down, or their noise would hide the others. With ``clusters``,
+    the sum of a cluster's outer products takes the place of a row's.
     """
     n, width = n_rows(left), left.shape[1] * right.shape[1]
     # The regression shrinks each row by its leverage, as in the HC2 covariance.
     stretched = rowwise(lambda rows, own: rows * (1 - own).clamp(min=1e-6).rsqrt(), left, leverage)
+    products = None
+    if clusters is not None:
+        products = cluster_sums(outer_products, clusters, stretched, right)
+    elif isinstance(right, Tensor) and n < width:
+        products = outer_products(stretched, right)
 
     def over_products(function: Callable[[Tensor], Tensor]) -> Tensor:
         # These sums only shape the null law, so each few rows may be multiplied in float32.
         def of_few(some: Tensor, other: Tensor) -> Tensor:
-            return function(_outer_products(some.float(), other.float())).double()
+            return function(outer_products(some.float(), other.float())).double()
 
+        if products is not None:
+            return function(products.float()).double()
         return total(in_steps(of_few, 8 * chunk_rows(width, left.device)), stretched, right)
 
     usual = torch.linalg.eigvalsh(cross(left, left))[-1] * torch.linalg.eigvalsh(cross(right, right))[-1] / n
     if usual <= 1e-12 * n:
         return 0.0, NullLaw(0.0, 0.0, 0.0)
-    if isinstance(right, Tensor) and n < width:  # the rows' own Gram matrix is smaller, and has the same spectrum
-        products = _outer_products(stretched, right)
+    if products is not None and len(products) < width:  # their own Gram matrix is smaller, with the same spectrum
         variances, axes = torch.linalg.eigh(products @ products.T)
         directions = products.T @ axes * variances.clamp(min=1e-12 * usual).rsqrt()
     else:
@@ -151,7 +161,18 @@ def studentised_product_and_law(left: Matrix, right: Matrix, leverage: Matrix) -
     return statistic, NullLaw(float(spectrum.sum()), 2 * squares, _skewness(squares, cubes))
 
 
-def _outer_products(left: Tensor, right: Tensor) -> Tensor:
+def cluster_sums(function: Callable[..., Tensor], clusters: Stream, *operands: Matrix) -> Tensor:
+    """The sum within each cluster of a function that gives a vector for each row."""
+    count = len(clusters.sample.schema.levels[0] or ())
+
+    def of_few(codes: Tensor, *rows: Tensor) -> Tensor:
+        values = function(*rows)
+        return values.new_zeros(count, values.shape[1]).index_add_(0, codes[:, 0].long(), values)
+
+    return total(of_few, clusters.values, *operands)
+
+
+def outer_products(left: Tensor, right: Tensor) -> Tensor:
     return (left.contiguous()[:, :, None] * right.contiguous()[:, None, :]).flatten(1)
 
 

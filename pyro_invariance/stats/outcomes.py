@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Literal
 
-Status = Literal["invariant", "unconstrained", "rejected", "fixed", "not_converged", "interrupted"]
+Status = Literal["invariant", "mean_invariant", "unconstrained", "rejected", "fixed", "not_converged", "interrupted"]
 
 MEANINGS = {
     "invariant": "The test accepts this model. The search aimed at that, so the p-value is its stopping rule and no "
     "evidence that the instruments are valid.",
+    "mean_invariant": "The test accepts that the residual's mean does not depend on the instruments. That is enough "
+    "for effects, but the residual's spread, and so the risk, can change with the instruments.",
     "unconstrained": "The ordinary fit already passes the test. There may be no confounding, or the instruments may "
     "be too weak to show it.",
     "rejected": "No invariant model was found, so nothing is promised under interventions. The instruments may act on "

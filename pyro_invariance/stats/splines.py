@@ -96,3 +96,23 @@ class SplineBasis:
         half = np.diff(self.breakpoints)[:, None] / 2
         points = torch.from_numpy((self.breakpoints[:-1, None] + half * (nodes + 1)).ravel())
         return np.sqrt(half * weights).reshape(-1, 1) * self.matrix(points, derivative).numpy()
+
+
+@dataclass(frozen=True)
+class SmoothCurves:
+    """Curves in one column, the smoothest first. The roughness of a combination is its coefficients' sum of squares."""
+
+    basis: SplineBasis
+    mixing: Tensor
+
+    @classmethod
+    def of(cls, column: Tensor, size: int) -> SmoothCurves | None:
+        """None for a column with up to three values."""
+        if len(column[:64].unique()) <= 3 and len(column.unique()) <= 3:
+            return None
+        basis = SplineBasis.covering(column, size)
+        _, sizes, directions = np.linalg.svd(basis.roughness_root() * float(column.std()) ** 1.5)
+        return cls(basis, column.new_tensor(directions[: basis.size - 2][::-1].T / sizes[: basis.size - 2][::-1]))
+
+    def __call__(self, column: Tensor) -> Tensor:
+        return self.basis.matrix(column) @ self.mixing.to(column.device)

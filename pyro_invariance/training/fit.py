@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pyro_invariance.inputs.dataset import answer_like, given_tensors, read_design
-from pyro_invariance.inputs.table import Schema
+from pyro_invariance.inputs.dataset import Dataset, answer_like, given_tensors, read_design
+from pyro_invariance.inputs.table import Schema, listed
 from pyro_invariance.report.figures import plot_trade_off
 from pyro_invariance.report.summary import Cells, Summary, describe_rows, summarise
 from pyro_invariance.rows.chunks import chunk_rows
-from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, Status
+from pyro_invariance.stats.outcomes import (
+    MEANINGS,
+    PREDICTION_ONLY,
+    NotConvergedWarning,
+    NotIdentifiedWarning,
+    NotInvariantWarning,
+    Status,
+)
+from pyro_invariance.training.checks import HELD_OUT, IDENTIFICATION, Check
+from pyro_invariance.training.plan import PlanTable
+from pyro_invariance.training.prior import Prior
+from pyro_invariance.training.search import Outcome
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,6 +35,7 @@ _GOALS = {
     "prediction": PREDICTION_ONLY,
     "causal": "It estimates the structural function provided that the instruments are valid and identify it.",
 }
+_WARNINGS = {"rejected": NotInvariantWarning, "not_converged": NotConvergedWarning, "interrupted": NotConvergedWarning}
 
 
 class PathPoint(NamedTuple):
@@ -43,18 +56,20 @@ class Fit:
     model : nn.Module
         Maps an (n, d) tensor in raw units (X's columns, then the controls, labels as dummies) to (n,).
     status : str
-        "invariant", "unconstrained", "rejected", "fixed", "not_converged" or "interrupted".
+        "invariant", "mean_invariant", "unconstrained", "rejected", "fixed", "not_converged" or "interrupted".
     p_value, loss, penalty : float
         Of ``model``, on the training rows.
     weight : float
-        ``model`` minimises ``loss / loss of a constant + weight * penalty``, plus any weight decay. Where
-        a flexible function was fitted with allowance for confounding, the weight is relative to that loss.
+        ``model`` minimises ``loss / loss of a constant + weight * penalty``, plus the allowance and the prior that
+        ``plan`` names. A Trainer that is given this weight returns the same fit.
+    plan : mapping
+        For each part of the objective, its ``choice`` and the ``reason``. It prints as a table.
+    checks : tuple
+        What was asked of the fit: each has a ``name``, whether it ``passed``, a ``p_value`` and an ``explanation``.
     path : tuple of PathPoint
-        Every fit made, by weight.
+        The fits made with the returned penalty, by weight.
     params : dict
         The trained parameters by name.
-    holdout_p_value : float or None
-        For a network that might memorise: the test, on held-out rows, of a fit to the other rows.
     """
 
     model: nn.Module
@@ -67,13 +82,48 @@ class Fit:
     params: Mapping[str, Tensor]
     goal: str
     alpha: float
-    weight_decay: float
-    holdout_p_value: float | None
+    plan: PlanTable
+    checks: tuple[Check, ...]
+    prior: Prior
     n_rows: int
     n_dropped: int
-    penalty_name: str
     schemas: Mapping[str, Schema]
-    notes: Sequence[str] = field(default=())
+
+    @classmethod
+    def of(cls, model: nn.Module, params: Mapping[str, Tensor], outcome: Outcome, data: Dataset) -> Fit:
+        """The end of a search as users get it, with its warnings."""
+        path, plan = outcome.path, outcome.plan
+        points = {c: PathPoint(path.user_weight(c.weight), c.loss, c.penalty, c.p_value) for c in path.candidates}
+        chosen = points[outcome.chosen]
+        fit = cls(
+            model=model,
+            status=outcome.status,
+            p_value=chosen.p_value,
+            weight=chosen.weight if plan.weight is None or outcome.status == "interrupted" else plan.weight,
+            loss=chosen.loss,
+            penalty=chosen.penalty,
+            path=tuple(sorted(points.values())),
+            params=params,
+            goal=plan.goal,
+            alpha=plan.alpha,
+            plan=plan.table,
+            checks=outcome.checks,
+            prior=path.objective.prior,
+            n_rows=data.n,
+            n_dropped=data.dropped,
+            schemas=data.schemas,
+        )
+        for check in fit.checks:
+            if check.name == IDENTIFICATION and not check.passed:
+                warnings.warn(check.explanation, NotIdentifiedWarning, stacklevel=3)
+        if fit.status in _WARNINGS:
+            warnings.warn(fit.conclusion, _WARNINGS[fit.status], stacklevel=3)
+        return fit
+
+    @property
+    def holdout_p_value(self) -> float | None:
+        """For a network that might memorise: the test, on held-out rows, of a fit to the other rows."""
+        return next((check.p_value for check in self.checks if check.name == HELD_OUT), None)
 
     @property
     def feature_names_in_(self) -> tuple[str, ...]:
@@ -97,15 +147,17 @@ class Fit:
     @property
     def conclusion(self) -> str:
         """The status in words."""
-        usable = self.status == "invariant" or (self.status == "unconstrained" and self.goal == "causal")
-        return " ".join([MEANINGS[self.status], *([_GOALS[self.goal]] if usable else []), *self.notes])
+        usable = self.status.endswith("invariant") or (self.status == "unconstrained" and self.goal == "causal")
+        failures = [check.explanation for check in self.checks if not check.passed]
+        return " ".join([MEANINGS[self.status], *([_GOALS[self.goal]] if usable else []), *failures])
 
     def summary(self, title: str = "Invariant fit", tables: Sequence[Cells] = ()) -> Summary:
         """The outcome, as text and (in a notebook) as tables."""
         facts = {
             "status": self.status,
             "goal": self.goal,
-            "penalty": f"{self.penalty_name}, weight {self.weight:.4g}",
+            "predictors": listed(self.schemas["X"].names),
+            "penalty": f"{self.plan['penalty'].choice}, weight {self.weight:.4g}",
             "p-value": f"{self.p_value:.3g} (level {self.alpha:g})",
             "loss": f"{self.loss:.4g} (ordinary fit {self.path[0].loss:.4g})",
             "rows": describe_rows(self.n_rows, self.n_dropped),

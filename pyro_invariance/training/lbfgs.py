@@ -26,7 +26,8 @@ class Iterate:
 class _Curvature:
     """The inverse Hessian that recent steps and their changes of gradient imply."""
 
-    def __init__(self, point: Tensor) -> None:
+    def __init__(self, point: Tensor, is_whitened: bool) -> None:
+        self.is_whitened = is_whitened
         capacity = max(6, min(120, 4 * len(point), 2**23 // len(point)))
         self.steps, self.changes = point.new_empty(2, capacity, len(point))
         self.products = point.new_zeros(capacity, capacity)
@@ -52,7 +53,7 @@ class _Curvature:
 
     def descent(self, gradient: Tensor) -> Tensor:
         if not self.size:
-            return -gradient / gradient.norm().clamp(min=1.0)
+            return -gradient if self.is_whitened else -gradient / gradient.norm().clamp(min=1.0)
         steps, changes = self.steps[: self.size], self.changes[: self.size]
         products = self.products[: self.size, : self.size]
         first = torch.linalg.solve_triangular(products, (steps @ gradient)[:, None], upper=True)[:, 0]
@@ -62,9 +63,12 @@ class _Curvature:
         return torch.addmv(direction, steps.T, second, alpha=-1)
 
 
-def descend(evaluate: Evaluate, current: Iterate) -> Iterator[Iterate]:
-    """Ever lower iterates, until not even the gradient's own direction leads down."""
-    curvature = _Curvature(current.point)
+def descend(evaluate: Evaluate, current: Iterate, is_whitened: bool) -> Iterator[Iterate]:
+    """Ever lower iterates, until not even the gradient's own direction leads down.
+
+    Where the Hessian ``is_whitened``, that is near the identity, the first step is Newton's.
+    """
+    curvature = _Curvature(current.point, is_whitened)
     while True:
         following = _line_search(evaluate, current, curvature.descent(current.gradient))
         if following is not None:

@@ -1,33 +1,26 @@
-"""Fits of one problem at growing weights of the penalty."""
+"""Fits of one objective at growing weights of its penalty."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from pyro_invariance.training.problem import Objective, Problem
-from pyro_invariance.training.solvers import Report, Solver
-
-# Pairs of a growth in the loss and the p-value above which the change that caused it counts as unrelated.
-_INFLATION_LIMITS = ((1.25, 0.2), (1.5, 0.005))
-_HOPELESS = 1e-100
-EXACT_FIT = 1e-5
-"""A residual below this share of the response's spread is rounding error, which says nothing about invariance."""
+from pyro_invariance.penalties.base import Penalty
+from pyro_invariance.stats.weight_search import edge_of_acceptance
+from pyro_invariance.training.constants import EXACT_FIT, WEIGHT_FACTOR
+from pyro_invariance.training.objective import Objective
+from pyro_invariance.training.solvers import FullBatch, Report, Solution, Solver
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """One fit. Its ``strength`` is the weight on a scale that is the same for every penalty and noise level.
+    """One fit, with its weight on the scale of :class:`Objective`."""
 
-    At strength s the objective is, in chi-square units, ``statistic + (n / s) * loss / least loss``.
-    """
-
-    strength: float
-    parameters: Tensor
+    weight: float
+    point: Tensor
     loss: float
     penalty: float
     p_value: float
@@ -35,73 +28,56 @@ class Candidate:
 
 
 class Path:
-    """Makes and keeps the candidates. ``reference`` is about the least loss that the function can reach."""
+    """Makes and keeps the candidates, of which the first is the ordinary fit."""
 
-    def __init__(self, problem: Problem, solver: Solver, report: Report, decay: float, reference: float) -> None:
-        self.problem, self.solver, self.report = problem, solver, report
-        self.decay, self.reference = decay, reference
+    def __init__(self, ordinary: Solution, penalty: Penalty, solver: Solver, report: Report) -> None:
+        self.problem, self.penalty, self.solver, self.report = ordinary.objective.problem, penalty, solver, report
+        self.bound = self.problem.bind(penalty)
+        with torch.no_grad():
+            unit = len(self.problem) * self.bound.unit(self.problem.at(ordinary.point)[1])
+        self.objective: Objective = replace(ordinary.objective, penalty=penalty, unit=unit)
         self.candidates: list[Candidate] = []
-        self.weight_per_strength = 0.0
-        self.surrogate: Callable[[Tensor, float], Tensor] | None = None
-        """Another loss, of the residual and the strength."""
+        self.ordinary = self.add(0.0, ordinary.point, ordinary.converged)
 
-    def objective(self, strength: float) -> Objective:
-        stiffness = 1 + strength
-        weight, ridge = strength * self.weight_per_strength, self.decay / len(self.problem)
-        if (loss := self.surrogate) is None:
-            return Objective(self.problem, self.reference, weight, ridge * stiffness, stiffness)
-        return Objective(self.problem, self.reference, weight, ridge, strength, lambda r: loss(r, strength))
-
-    def user_weight(self, strength: float) -> float:
+    def user_weight(self, weight: float) -> float:
         """The w of ``loss / loss of a constant + w * penalty``."""
-        return strength * self.weight_per_strength * self.reference / self.problem.loss_of_constant
+        return weight / self.objective.unit * self.objective.reference / self.problem.loss_of_constant
 
-    def start(self, parameters: Tensor, may_be_rough: bool = False) -> Candidate:
-        """Begin the path anew with the ordinary fit, which also sets the scale of the weights.
-
-        One that ``may_be_rough`` is not refined if it is hopelessly far from passing.
-        """
-        ordinary = self.add(0.0, parameters, converged=True) if may_be_rough else None
-        if ordinary is None or ordinary.p_value > _HOPELESS:
-            ordinary = self.fit(0.0, parameters)
-        self.candidates = [ordinary]
+    def add(self, weight: float, point: Tensor, converged: bool) -> Candidate:
+        loss, residual = self.problem.at(point)
         with torch.no_grad():
-            self.weight_per_strength = 1 / (len(self.problem) * self.problem.bound.unit(self.residual(ordinary)))
-        return ordinary
-
-    def fit(self, strength: float, start: Tensor) -> Candidate:
-        return self.add(strength, *self.solver.minimise(self.objective(strength), start, self.report))
-
-    def add(self, strength: float, parameters: Tensor, converged: bool) -> Candidate:
-        problem = self.problem
-        residual = problem.residual_at(parameters)
-        with torch.no_grad():
-            loss, penalty = float(problem.mean_loss(residual)), float(problem.bound.value(residual, None))
-            exact = problem.shards.std(residual) < EXACT_FIT * problem.spread
-            p_value = 1.0 if exact else float(problem.bound.test_vector(residual).p_value)
-        self.candidates.append(Candidate(strength, parameters, loss, penalty, p_value, converged))
+            penalty = float(self.bound.value(residual, None))
+        self.candidates.append(Candidate(weight, point, loss, penalty, self.p_value(residual), converged))
         return self.candidates[-1]
 
-    def climb(self, last: Candidate, top: float, factor: float, until: float = math.inf) -> Candidate:
-        """Raise the strength to ``top``, or until a p-value reaches ``until``. Each fit starts from the last."""
-        while last.strength < top and last.p_value < until:
-            strength = max(1.0, factor * last.strength)
-            last = self.fit(top if 2 * strength > top else strength, last.parameters)
+    def p_value(self, residual: Tensor) -> float:
+        if self.problem.shards.std(residual) < EXACT_FIT * self.problem.spread:
+            return 1.0
+        with torch.no_grad():
+            return float(self.bound.test_vector(residual).p_value)
+
+    def fit(self, weight: float, start: Tensor) -> Candidate:
+        return self.add(weight, *self.solver.minimise(replace(self.objective, weight=weight), start, self.report)[:2])
+
+    def climb(self, last: Candidate, top: float, until: float = math.inf) -> Candidate:
+        """Raise the weight to ``top``, or until a p-value reaches ``until``. Each fit starts from the last."""
+        while last.weight < top and last.p_value < until:
+            weight = max(1.0, WEIGHT_FACTOR * last.weight)
+            last = self.fit(top if 2 * weight > top else weight, last.point)
         return last
 
-    def residual(self, candidate: Candidate) -> Tensor:
-        return self.problem.residual_at(candidate.parameters)
+    def narrow(self, rejected: Candidate, accepted: Candidate, alpha: float) -> Candidate:
+        """The fit at the edge of acceptance, which lies between these two."""
+        best = accepted
 
-    def is_inflated(self, candidate: Candidate) -> bool:
-        """Whether the candidate gave up accuracy only for variation that is unrelated to the instruments.
+        def p_value(slack: float) -> float:
+            nonlocal best
+            fit = self.fit(1 / slack - 1, best.point)
+            best = fit if fit.p_value >= alpha else best
+            return fit.p_value
 
-        Such noise drowns a dependence without removing it. A real correction has to cancel what the
-        instruments explain, so a large one depends on them itself.
-        """
-        for growth, level in _INFLATION_LIMITS:
-            if tighter := [other for other in self.candidates if other.loss * growth <= candidate.loss]:
-                change = self.residual(candidate) - self.residual(max(tighter, key=lambda other: other.loss))
-                with torch.no_grad():
-                    if self.problem.bound.test_vector(change).p_value > level:
-                        return True
-        return False
+        is_precise = isinstance(self.solver, FullBatch) and not self.problem.is_network
+        tolerance, steps = (1e-4, 20) if is_precise else (1.0, 4)
+        bracket = [(1 / (1 + fit.weight), fit.p_value) for fit in (rejected, accepted)]
+        edge_of_acceptance(p_value, *bracket, alpha=alpha, tolerance=tolerance, steps=steps)
+        return best

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from pyro_invariance.training.problem import Problem
 
 
 @contextmanager
-def standardised_layers(problem: Problem, modules: Sequence[nn.Module]) -> Iterator[None]:
+def standardised_layers(problem: Problem) -> Iterator[None]:
     """Standardise what enters the first linear layers and leaves the last; fold that into them afterwards.
 
     The optimiser and the weight decay then see the same problem in any units. The weights present on
@@ -23,14 +23,14 @@ def standardised_layers(problem: Problem, modules: Sequence[nn.Module]) -> Itera
     trained = {id(tensor) for tensor in problem.parameters.tensors}
     layers = [
         module
-        for module in modules
+        for module in problem.modules
         if isinstance(module, nn.Linear) and {id(module.weight), id(module.bias)} <= trained
     ]
     calls: list[tuple[nn.Linear, Tensor, Tensor]] = []
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(lambda m, given, out: calls.append((m, given[0], out))))
-        prediction = problem.function((problem.pilot or problem).inputs)
+        prediction = problem.function(problem.held.inputs)
     # A layer that is called twice has no one scale.
     calls = [call for call in calls if sum(call[0] is other[0] for other in calls) == 1]
     before, mean, spread = problem.parameters.read(), float(problem.shards.mean(problem.response)), problem.spread

@@ -9,238 +9,230 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pyro_invariance.penalties.base import Penalty
+from pyro_invariance.stats.first_stage import AdditiveCurves, standardiser
 from pyro_invariance.stats.outcomes import Status
-from pyro_invariance.stats.weight_search import edge_of_acceptance
-from pyro_invariance.training.guided import NEAR_MISS, guided_fit
+from pyro_invariance.training import checks
+from pyro_invariance.training.allowance import Allowance
+from pyro_invariance.training.averaging import posterior_mean
+from pyro_invariance.training.checks import Check
+from pyro_invariance.training.constants import CLEAR_LEVEL, DECAYS, EXACT_FIT
 from pyro_invariance.training.holdout import Holdout
+from pyro_invariance.training.linearisation import Linearisation, settled
+from pyro_invariance.training.moved import invariant_mixes
+from pyro_invariance.training.objective import Objective
 from pyro_invariance.training.path import Candidate, Path
-from pyro_invariance.training.posterior import Posterior
-from pyro_invariance.training.problem import Objective, Problem
-from pyro_invariance.training.solvers import Solver
-
-_RESTARTS = 4
-_DROWNING = 1.1
-_NETWORK_SAY = 10.0
-_FALLBACK_SAY = 30.0  # chi-square units that a doubled loss must buy
+from pyro_invariance.training.plan import EVIDENCE, Plan
+from pyro_invariance.training.prior import Prior
+from pyro_invariance.training.problem import CONDITIONAL_MEAN, Problem
+from pyro_invariance.training.solvers import Solution
 
 
 @dataclass(frozen=True)
 class Outcome:
+    plan: Plan
+    path: Path
     chosen: Candidate
     status: Status
-    reason: str = ""
+    checks: tuple[Check, ...] = ()
 
 
 class Search:
-    """One run of a Trainer on one problem. ``weight`` and ``decay`` are None where they are to be chosen."""
+    """One run of a plan: the ordinary fit, then the conditional-mean fit, then the fit under independence."""
 
-    def __init__(
-        self,
-        problem: Problem,
-        solver: Solver,
-        tick: Callable[[], object],
-        *,
-        goal: str,
-        alpha: float,
-        weight: float | None,
-        decay: float | None,
-    ) -> None:
-        self.problem, self.solver, self.tick = problem, solver, tick
-        self.goal, self.alpha, self.weight, self.decay = goal, alpha, weight, decay
-        self.latest = problem.parameters.read()
-        self.path = Path(problem, solver, self._report, decay or 0.0, problem.loss_of_constant)
+    def __init__(self, problem: Problem, plan: Plan, tick: Callable[[], object]) -> None:
+        self.problem, self.plan, self.tick = problem, plan, tick
+        self.initial = self.latest = problem.parameters.read()
         self.holdout: Holdout | None = None
-        self.holdout_p_value: float | None = None
-        self.guided: Candidate | None = None
+        self.path: Path | None = None
 
-    def run(self) -> Outcome:
+    def run(self, survive_interrupt: bool) -> Outcome:
         """Search, and leave the chosen parameters in place. A failure leaves those it started from."""
-        start = self.latest
         try:
             outcome = self._search()
-        except KeyboardInterrupt:
-            if not self.path.candidates:
-                self.path.add(0.0, self.latest, converged=False)
-            outcome = Outcome(self._choose().chosen, "interrupted")
-        except Exception:
-            self.problem.parameters.write(start)
-            raise
-        self.problem.parameters.write(outcome.chosen.parameters)
+        except BaseException as error:
+            if not (survive_interrupt and isinstance(error, KeyboardInterrupt)):
+                self.problem.parameters.write(self.initial)
+                raise
+            objective = Objective(self.problem, self.problem.loss_of_constant, Prior.of(self.problem, 0.0))
+            path = self.path or self._new_path(Solution(self.latest, False, objective), self.plan.penalty)
+            outcome = Outcome(self.plan, path, max(path.candidates, key=lambda fit: fit.p_value), "interrupted")
+        self.problem.parameters.write(outcome.chosen.point)
         return outcome
 
-    def _report(self, parameters: Tensor) -> None:
-        self.latest = parameters
+    def _report(self, point: Tensor) -> None:
+        self.latest = point
         self.tick()
 
-    @property
-    def _top(self) -> float:
-        """The greatest strength. The loss keeps some say, or a scale-free penalty is beaten by noise.
-
-        Its pull towards least squares is of order 1 / n, far below the sampling error.
-        """
-        say = _NETWORK_SAY if self.problem.is_network else 1.0 if self.goal == "causal" else 0.1
-        return max(1.0, len(self.problem) / say)
-
-    @property
-    def _least(self) -> float:
-        """The least strength of a constrained prediction.
-
-        An omnibus test accepts a large bias in any one direction, so its edge is a poor estimate of the most
-        predictive invariant function. At this strength both that bias and the penalty's noise vanish as n grows.
-        """
-        return len(self.problem) ** 0.5 if self.problem.bound.is_omnibus else 0.0
+    def _new_path(self, ordinary: Solution, penalty: Penalty) -> Path:
+        self.path = Path(ordinary, penalty, self.plan.solver, self._report)
+        return self.path
 
     def _search(self) -> Outcome:
-        path = self.path
         ordinary = self._ordinary_fit()
-        if self.weight is not None:
-            last = path.climb(ordinary, self.weight / path.user_weight(1.0), 8)
-            # A given number of epochs is what was asked for, converged or not.
-            return Outcome(last, "fixed" if last.converged or self.solver.epochs else "not_converged")
-        passes = ordinary.p_value >= self.alpha
-        if self.goal == "causal" or not passes:
-            self.guided = guided_fit(path, ordinary, self.alpha, math.inf if self.goal == "causal" else self._least)
-        if self.guided and self.guided.p_value >= self.alpha:
-            outcome = Outcome(self.guided, "unconstrained" if passes else "invariant")
+        plan, path = self.plan, self._new_path(ordinary, self.plan.penalty)
+        if plan.weight is not None:
+            # A given weight changes nothing else, so the penalty, the allowance and the prior are settled as ever.
+            is_open = plan.weight and (plan.may_weaken or plan.has_allowance)
+            outcome = (
+                self._strongest_that_holds(path, ordinary) if is_open else Outcome(plan, path, path.ordinary, "fixed")
+            )
+            outcome = self._at_given_weight(outcome, plan.weight)
+        elif self._ordinary_is_enough(path):
+            outcome = self._checked(path, path.ordinary)
+        elif plan.penalty.invariance:
+            outcome = self._strongest_that_holds(path, ordinary)
         else:
-            outcome = self._search_plain_path(ordinary)
-        # Held to the ordinary fit in its fine detail, a guided fit can memorise no more than that does.
-        trusted = outcome.chosen is self.guided or (outcome.chosen is ordinary and self.problem.bound.is_omnibus)
-        if outcome.status != "rejected" and self.holdout and (self.holdout.overfits or not trusted):
-            outcome = self._check_on_holdout(self.holdout, outcome)
-        if not outcome.chosen.converged and (outcome.status != "invariant" or self.goal == "causal"):
-            return replace(outcome, status="not_converged")
-        return outcome
+            outcome = self._checked(path, self._accepted(path, path.climb(path.ordinary, plan.least)))
+        return self._concluded(outcome)
 
-    def _search_plain_path(self, ordinary: Candidate) -> Outcome:
-        path = self.path
-        self._climb(ordinary)
-        if not self._accepted() and self.holdout and self.holdout.relax():
-            path.decay = self.holdout.decay
-            ordinary = path.start(self.holdout.parameters)
-            self._climb(ordinary)
-        if not self._accepted():
-            self._restart(ordinary)
-        strengths = [candidate.strength for candidate in self._accepted()]
-        if self.goal == "prediction" and strengths and min(strengths) > self._least:
-            self._narrow()
-        outcome = self._choose()
-        return self._averaged(outcome) if self.goal == "causal" else outcome
-
-    def _climb(self, ordinary: Candidate) -> None:
-        if self.goal == "causal":
-            self.path.climb(ordinary, self._top, 8 if self.problem.is_flexible else 32)
-        elif ordinary.p_value < self.alpha:
-            self.path.climb(self.path.climb(ordinary, min(self._least, self._top), 8), self._top, 4, self.alpha)
-
-    def _averaged(self, outcome: Outcome) -> Outcome:
-        """The mean of the quasi-posterior in place of its mode, where a few parameters are weakly identified."""
-        problem, mode = self.problem, outcome.chosen
-        smooth = problem.bound.is_omnibus and problem.loss is None and mode.p_value < 1
-        if not smooth or problem.is_flexible or problem.pilot or outcome.status == "rejected":
-            return outcome
-        mean = Posterior.around(problem, mode.parameters, self.path.decay).mean
-        if mean is mode.parameters:
-            return outcome
-        averaged = self.path.add(mode.strength, mean, mode.converged)
-        return replace(outcome, chosen=averaged) if averaged.p_value >= self.alpha else outcome
-
-    def _ordinary_fit(self) -> Candidate:
-        path, problem, start = self.path, self.problem, self.latest
-        problem.bound  # noqa: B018  (bad instruments are refused before any training)
-        if problem.is_network:
-            self.holdout = Holdout(problem.pilot or problem, self.solver, self._report, self.decay)
-            self.holdout.agree(problem.shards)
-            if self.goal == "causal":
-                self.holdout.relax()  # shrinking helps a prediction, but biases an effect
-            start, path.decay, path.reference = self.holdout.parameters, self.holdout.decay, self.holdout.loss
+    def _ordinary_fit(self) -> Solution:
+        """The held rows settle the prior and the noise level."""
+        plan, problem, held = self.plan, self.problem, self.problem.held
+        if plan.decay == EVIDENCE:
+            objective = Objective(held, held.loss_of_constant / 10, Prior.of(held, None))
+            rough = plan.solver.minimise(objective, self.initial, self._report, tune=True)
+            if held is problem:
+                return rough
+        elif problem.is_network:
+            decays = DECAYS if isinstance(plan.decay, str) else [plan.decay]
+            self.holdout = Holdout(held, plan.solver, self._report, self.initial, decays)
+            rough, reason = self.holdout.ordinary, plan.table["prior"].reason
+            self.plan = plan.noting("prior", f"weight decay {problem.shards.first(self.holdout.decay):.3g}", reason)
         else:
-            rough = Objective(problem, problem.loss_of_constant, 0.0, path.decay / len(problem), 1.0)
-            start, _ = self.solver.minimise(rough, start, self._report)
-            with torch.no_grad():
-                loss = float(problem.mean_loss(problem.residual_at(start)))
-            path.reference = max(loss, 1e-10 * problem.loss_of_constant)
-        return path.start(start, may_be_rough=problem.pilot is not None and self.weight != 0)
+            objective = Objective(held, held.loss_of_constant, Prior.of(held, float(plan.decay)))
+            point = plan.solver.minimise(objective, self.initial, self._report).point
+            reference = max(held.at(point)[0], EXACT_FIT**2 * held.loss_of_constant)
+            rough = Solution(point, True, replace(objective, reference=reference))
+        # Training amplifies differences in rounding, so all processes take the first one's results.
+        point, reference, prior = problem.shards.first((rough.point, rough.objective.reference, rough.objective.prior))
+        return plan.solver.minimise(Objective(problem, reference, prior), point, self._report)
 
-    def _accepted(self) -> list[Candidate]:
-        return [candidate for candidate in self.path.candidates if candidate.p_value >= self.alpha]
+    def _ordinary_is_enough(self, path: Path) -> bool:
+        return self.plan.leans_to_ordinary and path.ordinary.p_value >= self.plan.alpha
 
-    def _restart(self, ordinary: Candidate) -> None:
-        """Independence is not a convex condition: the path from the ordinary fit can miss its solution."""
-        if self.problem.is_network or self.problem.bound.n_moments is not None:
-            return
-        reach = self.problem.step_sizes * self.problem.shards.std(self.path.residual(ordinary)) / self.problem.spread
-        for _ in range(_RESTARTS // 2):
-            step = reach * torch.randn(len(reach), dtype=reach.dtype, device="cpu").to(reach.device).sign()
-            for start in (ordinary.parameters + step, ordinary.parameters - step):
-                defined = self.problem.shards.sum(self.problem.residual_at(start).sum()).isfinite()
-                if defined and self.path.fit(len(self.problem) / 3, start).p_value >= self.alpha:
-                    return
+    def _strongest_that_holds(self, path: Path, ordinary: Solution) -> Outcome:
+        """Independence where it holds, and the conditional mean where it does not."""
+        plan = self.plan
+        if plan.penalty.invariance == "mean":
+            return self._checked(path, self._accepted(path, self._mean_fit(path)))
+        mean_path = self._new_path(ordinary, CONDITIONAL_MEAN)
+        mean_fit = self._mean_fit(mean_path)
+        # Independence is not a convex condition. Under strong confounding the ordinary fit is a local minimum,
+        # and where the instruments move only the spread, the conditional-mean fit can be anywhere.
+        path.objective = replace(mean_path.objective, penalty=path.penalty, unit=path.objective.unit)
+        objective, self.path = replace(path.objective, weight=plan.least), path
+        start = min((mean_fit.point, ordinary.point), key=objective.value_at)
+        fit = self._accepted(path, path.fit(plan.least, start))
+        made = self._checked(path, fit).checks
+        in_mean = plan.moved is None or plan.moved.in_mean
+        if plan.may_weaken and plan.moved and in_mean:
+            made += (checks.agreement(mean_path, mean_fit, fit, plan.moved, plan.alpha),)
+        if all(check.passed for check in made):
+            return replace(self._checked(path, fit), checks=made)
 
-    def _narrow(self) -> None:
-        """Move from the first accepted fit back to the edge of acceptance."""
-        path = self.path
-
-        def p_value(slack: float) -> float:
-            return path.fit(1 / slack - 1, min(self._accepted(), key=lambda other: other.strength).parameters).p_value
-
-        above = min(self._accepted(), key=lambda other: other.strength)
-        restarted = any(other.strength >= above.strength for other in path.candidates if other is not above)
-        lower = [other for other in path.candidates if other.strength < above.strength]
-        below = lower[0] if restarted else lower[-1]
-        tolerance, steps = (1e-4, 20) if self.solver.is_precise(path.objective(0.0)) else (1.0, 4)
-        edge_of_acceptance(
-            p_value,
-            (1 / (1 + below.strength), below.p_value),
-            (1 / (1 + above.strength), above.p_value),
-            alpha=self.alpha,
-            tolerance=tolerance,
-            steps=steps,
+        if self._ordinary_is_enough(mean_path):
+            kept = mean_path.ordinary
+        elif not in_mean and fit.p_value >= CLEAR_LEVEL and made[-1].passed:
+            # The mean says nothing here, so a doubt about independence weakens the claim and leaves the estimate.
+            kept = mean_path.add(fit.weight, fit.point, fit.converged)
+        else:
+            kept = self._accepted(mean_path, mean_fit)
+        weaker = self._checked(mean_path, kept)
+        failed = " and ".join(check.name for check in made if not check.passed)
+        plan = plan.noting(
+            "penalty", type(CONDITIONAL_MEAN).__name__, f"HSICPenalty's fit failed the check of {failed}"
         )
+        return Outcome(plan, mean_path, kept, weaker.status if plan.may_weaken else "rejected", made + weaker.checks)
 
-    def _choose(self) -> Outcome:
-        least = min(self._least, self._top)
-        preferred = sorted(
-            self._accepted(),
-            key=lambda fit: -fit.strength if self.goal == "causal" else (fit.strength < least, fit.loss),
-        )
-        ordinary = self.path.candidates[0]
-        if self.goal == "prediction" and ordinary in preferred:
-            return Outcome(ordinary, "unconstrained")
-        ceiling = self._loss_ceiling()
-        for candidate in preferred:
-            if candidate.loss < ceiling and not self.path.is_inflated(candidate):
-                early = self.goal == "causal" and candidate.strength < self._top / 3
-                reason = "Greater weights only added noise or failed the test, so it leans towards the ordinary fit."
-                return Outcome(candidate, "unconstrained" if ordinary in preferred else "invariant", reason * early)
-        reason = "The only fits that pass do so by adding variation that is unrelated to the instruments."
-        return Outcome(self._fallback(), "rejected", reason if preferred else "")
+    def _mean_fit(self, path: Path) -> Candidate:
+        """The fit at the least weight. On the held rows, it also settles the allowance and the prior beside it."""
+        plan, problem, held, point = self.plan, self.problem, self.problem.held, path.ordinary.point
+        if plan.moved is None or not plan.has_allowance:
+            return path.climb(path.ordinary, plan.least) if problem.is_network else path.fit(plan.least, point)
+        prior = path.objective.prior
+        if prior.is_input.any() and prior.is_off[prior.is_input].all():
+            # The confounding can hide a curve. A network that has become a line cannot grow one, so it starts anew.
+            held.parameters.write(point := self.initial)
+            prior = Prior.of(held, None)
+        has_mixes = plan.goal == "prediction" and len(plan.moved.columns) > 1 and not plan.moved.reduction
+        held_mixes, mixes = invariant_mixes(problem, path.ordinary.point) if has_mixes else (None, None)
+        allowance = Allowance.of(held, plan.moved, path.objective.reference / held.loss_of_constant).without(held_mixes)
+        if held.tangents is None:
+            allowance = _settled_without_tangents(allowance, held, point)
+        weight = plan.least * len(held) / len(problem)
+        objective = replace(path.objective, problem=held, prior=prior, allowance=allowance, weight=weight)
+        point, converged, path.objective = plan.solver.minimise(objective, point, self._report, tune=True)
+        if held is problem:
+            return path.add(plan.least, point, converged)
+        settled_allowance = path.objective.allowance or allowance
+        tuned = point, path.objective.prior, settled_allowance.variances, settled_allowance.noise
+        point, prior, variances, noise = problem.shards.first(tuned)
+        prior = prior.widened()
+        allowance = replace(allowance, variances=variances, noise=noise)
+        whole = allowance.on_all_rows(problem).without(mixes)
+        path.objective = replace(objective, problem=problem, prior=prior, allowance=whole, held_allowance=allowance)
+        return path.fit(plan.least, point)
 
-    def _loss_ceiling(self) -> float:
-        """Dependence that clearly outlasts an allowance for confounding can only be drowned, which costs accuracy."""
-        if self.guided is None or self.guided.p_value >= NEAR_MISS * self.alpha:
-            return math.inf
-        return _DROWNING * min(fit.loss for fit in self.path.candidates if fit.penalty <= 1.5 * self.guided.penalty)
+    def _accepted(self, path: Path, first: Candidate) -> Candidate:
+        """From the first fit, raise the weight until the test accepts.
 
-    def _fallback(self) -> Candidate:
-        """The least dependent fit that makes no false claim to be invariant.
-
-        The loss keeps a say, above all for prediction, since the last bit of invariance can cost all accuracy.
+        If it never does, the fit keeps a moderate weight, since the last bit of invariance can cost all accuracy.
         """
-        if self.guided and NEAR_MISS * self.alpha <= self.guided.p_value < self.alpha:
-            return self.guided
-        path = self.path
-        say = _FALLBACK_SAY / len(self.problem) / (1 if self.goal == "prediction" else 10)
-        rejected = sorted(
-            (fit for fit in path.candidates if fit.p_value < self.alpha),
-            key=lambda fit: path.weight_per_strength * fit.penalty + say * fit.loss / path.reference,
-        )
-        return next((fit for fit in rejected if not path.is_inflated(fit)), path.candidates[0])
+        last = path.climb(first, self.plan.most, until=self.plan.alpha)
+        if last is first:
+            return self._averaged(path, first)
+        if last.p_value >= self.plan.alpha:
+            return path.narrow(path.candidates[-2], last, self.plan.alpha)
+        return [fit for fit in path.candidates if fit.weight <= len(self.problem) ** 0.5][-1]
 
-    def _check_on_holdout(self, holdout: Holdout, outcome: Outcome) -> Outcome:
-        self.holdout_p_value, passed = self.problem.shards.first(holdout.check(_NETWORK_SAY, 8, self.alpha))
-        if passed:
-            return outcome
-        reason = f"The network passes on the rows it trains on, but not on others (p = {self.holdout_p_value:.2g})."
-        # The fits that fail on the training rows are those that lean towards the ordinary one.
-        return Outcome(outcome.chosen if self.goal == "causal" else self._fallback(), "rejected", reason)
+    def _averaged(self, path: Path, mode: Candidate) -> Candidate:
+        """Unless the test accepts only the mode."""
+        if not self.plan.averages or mode.p_value == 1:
+            return mode
+        point = posterior_mean(replace(path.objective, weight=mode.weight), mode.point)
+        mean = mode if point is mode.point else path.add(mode.weight, point, mode.converged)
+        return mode if mean.p_value < self.plan.alpha <= mode.p_value else mean
+
+    def _at_given_weight(self, outcome: Outcome, given: float) -> Outcome:
+        path, fit = outcome.path, outcome.chosen
+        weight = given / path.user_weight(1.0)
+        if not math.isclose(weight, fit.weight):
+            fit = self._averaged(path, path.climb(fit, weight) if weight > fit.weight else path.fit(weight, fit.point))
+        return Outcome(outcome.plan, path, fit, "fixed")
+
+    def _checked(self, path: Path, fit: Candidate) -> Outcome:
+        made = checks.invariance(path, fit, self.plan.alpha), checks.inflation(path, fit, self.plan.alpha)
+        status: Status = "unconstrained" if path.ordinary.p_value >= self.plan.alpha else "invariant"
+        status = "mean_invariant" if path.penalty.invariance == "mean" else status
+        return Outcome(self.plan, path, fit, status if all(check.passed for check in made) else "rejected", made)
+
+    def _concluded(self, outcome: Outcome) -> Outcome:
+        """With the checks that any way of getting here needs."""
+        plan, status, made, holdout = outcome.plan, outcome.status, outcome.checks, self.holdout
+        if holdout and status not in ("rejected", "fixed"):
+            # The allowance holds a network to the rows, so that it can memorise no more than the ordinary fit does.
+            may_memorise = self.problem.shards.first(holdout.overfits) or not plan.has_allowance
+            if may_memorise and (repeated := holdout.repeat(outcome.path.penalty, plan.most)):
+                made += (self.problem.shards.first(holdout.check(repeated, plan.alpha)),)
+                status = status if made[-1].passed else "rejected"
+        if plan.goal == "causal" and plan.weight != 0:
+            made += (checks.identification(outcome.path, plan.moved),)
+        # A given number of epochs is what was asked for, and a prediction that passes has reached its aim.
+        is_enough = plan.solver.epochs if status == "fixed" else plan.goal == "prediction" and "invariant" in status
+        reason = "given" if status == "fixed" else plan.table["weight"].reason
+        reason = "the ordinary fit passes" if status != "fixed" and not outcome.chosen.weight else reason
+        plan = plan.noting("weight", f"{outcome.path.user_weight(outcome.chosen.weight):.4g}", reason)
+        return replace(
+            outcome, plan=plan, status=status if outcome.chosen.converged or is_enough else "not_converged", checks=made
+        )
+
+
+def _settled_without_tangents(allowance: Allowance, problem: Problem, point: Tensor) -> Allowance:
+    """Curves in what the instruments move stand in for the function's own directions."""
+    x = allowance.source.moved(problem.rows.predictors.sample.design())
+    x = standardiser(x)(x)
+    slopes = torch.cat([x, *AdditiveCurves(x)(x)], 1).T
+    zeros = torch.zeros_like(slopes[:, 0])
+    linear = Linearisation(problem, allowance, problem.at(point)[1] / problem.spread, slopes, zeros.long(), zeros)
+    return settled(allowance, linear, zeros + 1)

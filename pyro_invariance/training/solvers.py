@@ -1,68 +1,125 @@
-"""Minimising one objective: by full-batch L-BFGS, or with the optimiser that the user asks for."""
+"""Minimising one objective: on all rows at once, or with the optimiser that the user asks for."""
 
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from pyro_invariance.inputs.settings import as_default
+from pyro_invariance.training.constants import MOST_EPOCHS, NEGLIGIBLE_GAIN, ROUND_STEPS, TUNED_ROUNDS
 from pyro_invariance.training.lbfgs import Iterate, descend
-from pyro_invariance.training.problem import Objective, Problem
+from pyro_invariance.training.linearisation import Linearisation, by_evidence
+from pyro_invariance.training.objective import Objective
+from pyro_invariance.training.problem import Problem
 
 Report = Callable[[Tensor], None]
 """Called after each epoch with the best parameters so far."""
 
-_MAX_EPOCHS = 2000
+
+class Solution(NamedTuple):
+    point: Tensor
+    converged: bool
+    objective: Objective
 
 
 def negligible_gain(objective: Objective) -> float:
-    """A fall in the objective that no test could notice: a fraction of one chi-square unit."""
-    return objective.stiffness * max(0.1 / len(objective.problem), 1e-5)
+    """A fall in the objective that no test could notice, or that is lost in a network's rounding."""
+    return max(NEGLIGIBLE_GAIN / len(objective.problem), 1e-5)
 
 
 @dataclass(frozen=True)
 class FullBatch:
-    """L-BFGS on all rows, which needs no learning rate."""
+    """L-BFGS on all rows, which needs no learning rate.
+
+    Where the function has tangents, it runs in coordinates in which the damped Gauss-Newton curvature is the identity,
+    and renews these every few steps. The first step of each round is then that of Levenberg and Marquardt.
+    """
 
     epochs: int | None
 
-    def is_precise(self, objective: Objective) -> bool:
-        return not objective.problem.is_network
+    def minimise(self, objective: Objective, start: Tensor, report: Report, tune: bool = False) -> Solution:
+        """With ``tune``, the evidence sets the objective's variances between rounds."""
+        problem, point, remaining = objective.problem, start, self.epochs or MOST_EPOCHS
+        # A network's valleys are too flat to follow to their end. Other fits are solved to rounding.
+        tolerance = negligible_gain(objective) / 30 if problem.is_network else 1e-11
+        if problem.tangents is None:
+            point, values, _ = _descend(objective, point, None, remaining, tolerance, report)
+            return Solution(point, len(values) <= remaining, objective)
+        damping = 0.01 if problem.is_network else 0.0
+        is_fitted = objective.allowance or any(getattr(module, "starts_fitted", False) for module in problem.modules)
+        first_tuned = 0 if is_fitted or not tune else TUNED_ROUNDS.start
+        for number in count():
+            is_tuned = tune and first_tuned <= number < TUNED_ROUNDS.stop
+            objective, linear = Linearisation.of(objective, point, revive=is_tuned)
+            objective = by_evidence(objective, linear) if is_tuned else objective
+            whitening = problem.shards.first(_Whitening.of(objective, linear, damping))
+            steps = min(remaining, ROUND_STEPS if problem.is_network else remaining)
+            point, values, predicted = _descend(objective, point, whitening, steps, tolerance, report)
+            remaining -= max(1, len(values) - 1)
+            is_settled = values[0] - values[-1] < negligible_gain(objective) and number >= first_tuned
+            if is_settled or remaining <= 0:
+                break
+            achieved = values[0] - values[:2][-1]
+            damping *= 1 / 4 if achieved > predicted / 2 else 4 if achieved < predicted / 10 else 1
+        return Solution(point, is_settled, objective)
 
-    def minimise(self, objective: Objective, start: Tensor, report: Report) -> tuple[Tensor, bool]:
-        """The best parameters found, and whether they converged."""
-        sizes = objective.problem.step_sizes
-        if not objective.problem.is_network:  # where the data says little, the ridge sets the curvature
-            sizes = (sizes**-2 + objective.ridge / objective.stiffness).rsqrt()
 
-        def evaluate(point: Tensor) -> tuple[float, Tensor]:
-            value, gradient = objective.value_and_gradient(point * sizes)
-            return value, gradient * sizes
+@dataclass(frozen=True)
+class _Whitening:
+    """A linear map of coordinates under which an objective's Hessian is about the identity."""
 
-        current = Iterate(start / sizes, *evaluate(start / sizes))
-        if not (math.isfinite(current.value) and current.gradient.isfinite().all()):
-            raise ValueError(
-                "The objective or its gradient is NaN or infinite where training starts. Check that the "
-                "model, the loss and the penalty are defined and differentiable on every row."
-            )
-        window, tolerance = (3, 1e-11) if self.is_precise(objective) else (10, negligible_gain(objective))
-        recent = deque([current.value], maxlen=window + 1)
-        limit, epoch = self.epochs or _MAX_EPOCHS, 0
-        for epoch, current in enumerate(islice(descend(evaluate, current), limit), 1):  # noqa: B020, B007
-            report(current.point * sizes)
-            recent.append(current.value)
-            if len(recent) > window and recent[0] - current.value < tolerance:
-                return current.point * sizes, True
-        return current.point * sizes, epoch < limit
+    active: Tensor
+    root: Tensor
+    scales: Tensor
+    """For the parameters that are not active, whose curvature is the prior's."""
+
+    @classmethod
+    def of(cls, objective: Objective, linear: Linearisation, damping: float) -> _Whitening:
+        curvature = linear.curvature(objective)
+        # Parameters may repeat each other, or do nothing, as a bias does beside a free intercept.
+        sizes = linear.gram.diagonal() / len(linear.residual)
+        rounding = 1e-10 * sizes * objective.problem.loss_of_constant / objective.reference
+        curvature.diagonal().add_(rounding.where(sizes > 1e-20, 1.0) + damping)
+        scales = (2 * (objective.shares.prior * objective.prior.precisions + damping)).rsqrt()
+        return cls(linear.active, torch.linalg.cholesky(2 * curvature), scales)
+
+    def __call__(self, vector: Tensor, transpose: bool) -> Tensor:
+        root = self.root if transpose else self.root.T
+        solved = torch.linalg.solve_triangular(root, vector[self.active, None], upper=not transpose)[:, 0]
+        return (vector * self.scales).index_copy_(0, self.active, solved)
+
+
+def _descend(
+    objective: Objective, start: Tensor, whitening: _Whitening | None, steps: int, tolerance: float, report: Report
+) -> tuple[Tensor, list[float], float]:
+    """L-BFGS until a few steps gain under the tolerance: the last point, all values, and a Newton step's promise."""
+    change, window = (whitening, 2) if whitening else (lambda vector, transpose: vector, 10)
+
+    def evaluate(offset: Tensor) -> tuple[float, Tensor]:
+        value, gradient = objective.value_and_gradient(start + change(offset, False))
+        return value, change(gradient, True)
+
+    first = Iterate(torch.zeros_like(start), *evaluate(torch.zeros_like(start)))
+    if not (math.isfinite(first.value) and first.gradient.isfinite().all()):
+        raise ValueError(
+            "The objective or its gradient is NaN or infinite where training starts. Check that the "
+            "model, the loss and the penalty are defined and differentiable on every row."
+        )
+    point, values = start, [first.value]
+    for current in descend(evaluate, first, is_whitened=whitening is not None):
+        report(point := start + change(current.point, False))
+        values.append(current.value)
+        if len(values) > steps or (len(values) > window and values[-1 - window] - current.value < tolerance):
+            break
+    return point, values, float(first.gradient @ first.gradient) / 2
 
 
 @dataclass(frozen=True)
@@ -74,28 +131,24 @@ class Stepwise:
     epochs: int | None
     batch_size: int | None
 
-    def is_precise(self, objective: Objective) -> bool:
-        return False
-
-    def minimise(self, objective: Objective, start: Tensor, report: Report) -> tuple[Tensor, bool]:
+    def minimise(self, objective: Objective, start: Tensor, report: Report, tune: bool = False) -> Solution:
         parameters = objective.problem.parameters
-        parameters.write(start)
         rate = self.lr or (0.01 if self.optimizer is None else None)
         optimizer = self._build(parameters.tensors, rate)
-        best, least = start, _checked_value(objective)
+        best, least = start, objective.value_at(start)
         patience = max(3, 40 // len(self._batches(objective)))
         milestone, stalled, halvings, improved = least, 0, 0, False
-        for _ in range(self.epochs or _MAX_EPOCHS):
+        for _ in range(self.epochs or MOST_EPOCHS):
             batches = self._batches(objective)
             with _dropout_on(objective.problem, len(batches) > 1), as_default(start.device):
                 for rows in batches:
                     optimizer.step(partial(_backward, objective, rows))  # type: ignore[arg-type]
-            value = _checked_value(objective)
+            value = objective.value_at(parameters.read())
             if value < least:
                 best, least, improved = parameters.read(), value, True
             report(best)
             milestone, stalled = (
-                (value, 0) if value < milestone - negligible_gain(objective) / 10 else (milestone, stalled + 1)
+                (value, 0) if value < milestone - negligible_gain(objective) / 300 else (milestone, stalled + 1)
             )
             if stalled >= patience or value == math.inf:
                 rates = [group["lr"] for group in optimizer.param_groups]
@@ -109,8 +162,8 @@ class Stepwise:
                 break
         optimizer.zero_grad()
         # Stalling far above the start means that the steps were too long, not that the start was best.
-        settled = improved or value <= least + 100 * negligible_gain(objective)
-        return best, settled and halvings >= (1 if self.epochs else 5)
+        settled = improved or value <= least + 3 * negligible_gain(objective)
+        return Solution(best, settled and halvings >= (1 if self.epochs else 5), objective)
 
     def _build(self, tensors: list[Tensor], rate: float | None) -> torch.optim.Optimizer:
         options: dict[str, Any] = {} if rate is None else {"lr": rate}
@@ -123,17 +176,11 @@ class Stepwise:
 
 
 def _backward(objective: Objective, rows: Tensor | None) -> Tensor:
-    # Dividing by the stiffness lets one learning rate serve every weight.
-    value = objective.value(rows) / objective.stiffness
+    value = objective.value(rows)
     tensors, shards = objective.problem.parameters.tensors, objective.problem.shards
     for tensor, gradient in zip(tensors, torch.autograd.grad(value, tensors, materialize_grads=True), strict=True):
         tensor.grad = shards.gradient(gradient.contiguous())
     return value.detach()
-
-
-def _checked_value(objective: Objective) -> float:
-    with torch.no_grad():
-        return float(objective.value().nan_to_num(math.inf, math.inf, math.inf))
 
 
 @contextmanager

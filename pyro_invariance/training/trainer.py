@@ -5,71 +5,64 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import update_bn
 
 from pyro_invariance.inputs.containers import column_names
 from pyro_invariance.inputs.dataset import Dataset
+from pyro_invariance.inputs.labels import read_clusters
 from pyro_invariance.inputs.seeding import resolve_seed, seeded
-from pyro_invariance.inputs.settings import (
-    Device,
-    as_names,
-    require_choice,
-    require_count,
-    require_number,
-)
+from pyro_invariance.inputs.settings import Device, as_names, require_choice, require_count, require_number
 from pyro_invariance.inputs.streams import working_sample
-from pyro_invariance.inputs.table import listed
 from pyro_invariance.penalties.base import Penalty
-from pyro_invariance.penalties.hsic import HSICPenalty
 from pyro_invariance.report.progress import progress_line
 from pyro_invariance.rows.shards import Shards
 from pyro_invariance.scm.model import SCM
-from pyro_invariance.training.conclusion import conclude
 from pyro_invariance.training.fit import Fit
+from pyro_invariance.training.losses import LossFunction, require_loss, resolve_loss
 from pyro_invariance.training.mechanism import mechanism_of
-from pyro_invariance.training.problem import Loss, Parameters, Problem
+from pyro_invariance.training.plan import Plan
+from pyro_invariance.training.problem import Parameters, Problem
 from pyro_invariance.training.raw_units import standardised_layers
 from pyro_invariance.training.regressor import Regressor
 from pyro_invariance.training.search import Outcome, Search
-from pyro_invariance.training.solvers import FullBatch, Solver, Stepwise
 
 
 @dataclass
 class Trainer:
     """Among the models that a penalty's test accepts, find the one that predicts best.
 
-    It minimises ``loss / loss of a constant + weight * penalty`` for growing weights, each fit starting
-    from the last, and returns the fit with the least weight that the test accepts. :class:`HSICPenalty` asks
-    for more: its test is lenient in any one direction, so the weight has a floor, and a flexible function is
-    fitted under a loss that allows for smooth confounding.
+    It minimises ``loss + weight * (penalty + allowance for confounding) + prior``, and raises the weight until the
+    penalty's test accepts. ``fit.plan`` shows what each "auto" became, and why.
 
     Parameters
     ----------
-    penalty : Penalty
-        By default :class:`HSICPenalty`.
+    penalty : Penalty, optional
+        By default :class:`HSICPenalty` where independence holds, and else :class:`KernelMomentPenalty`.
     goal : "prediction" or "causal", optional
         "causal" estimates the structural function instead: the weight rises until the loss only breaks
         ties. By default :meth:`fit` predicts and :meth:`fit_scm` is causal.
     alpha : float
         The level of the test.
     weight : "auto" or float
-        A number turns the search off.
+        A number replaces the weight that the test would choose, and changes nothing else.
     device : optional
         Where to train; by default where the data is.
     seed : int or None
-        Decides held-out rows, restarts, minibatches and dropout.
-    loss : function of (prediction, response), optional
-        A non-negative loss per row, or its mean. The default is the squared error.
+        Decides held-out rows, minibatches and dropout.
+    loss : "squared" or a function of (prediction, response)
+        A non-negative loss per row, or its mean.
+    allowance : "auto" or bool
+        Whether to add a squared error that forgives smooth confounding, which shows the detail that the penalty
+        barely sees. "auto" adds it where it can apply and help.
     optimizer, lr, batch_size : optional
-        Any of these replaces full-batch L-BFGS with ``optimizer(parameters, lr=lr)``, by default Adam.
+        Any of these replaces the full-batch solver with ``optimizer(parameters, lr=lr)``, by default Adam.
     epochs : int, optional
         The passes over the rows for each weight; by default, until the objective stops falling.
     weight_decay : "auto" or float
-        The precision of a Gaussian prior on the parameters. "auto" is chosen on held-out rows for a
+        The precision of a Gaussian prior on the parameters. "auto" is learnt from the rows for a
         network, and zero for a model that is linear in its parameters or has at most 16.
     standardize : bool
         Train on standardised inputs and response. Turn it off for a network that needs raw values.
@@ -97,7 +90,8 @@ class Trainer:
     device: Device = None
     seed: int | None = 0
     _: KW_ONLY
-    loss: Loss | None = None
+    loss: str | LossFunction | None = "squared"
+    allowance: bool | str = "auto"
     optimizer: Callable[..., torch.optim.Optimizer] | None = None
     lr: float | None = None
     epochs: int | None = None
@@ -107,6 +101,7 @@ class Trainer:
     missing: str = "raise"
     progress: bool = True
     process_group: Any = None
+    survives_interrupt: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.penalty, Penalty | None):
@@ -123,8 +118,8 @@ class Trainer:
             require_count("epochs", self.epochs)
         if self.batch_size is not None:
             require_count("batch_size", self.batch_size, least=4)
-        if not (self.loss is None or callable(self.loss)):
-            raise ValueError(f"loss must be a function of (prediction, response), but got {self.loss!r}.")
+        require_loss(self.loss)
+        require_choice("allowance", self.allowance, ("auto", True, False))
         if not (self.optimizer is None or callable(self.optimizer)):
             raise ValueError(
                 "optimizer must be a class or a function of the parameters, such as torch.optim.SGD, "
@@ -136,12 +131,22 @@ class Trainer:
                 "methods sums and from_sums."
             )
 
-    def fit(self, network: nn.Module, X: Any, y: Any, instruments: Any, controls: Any = None) -> Fit:
-        """Train a copy of ``network``, which maps X's columns and then the controls to one number per row."""
-        data = Dataset.read(
-            X, y, instruments, controls, missing=self.missing, device=self.device, group=self.process_group
-        )
+    def fit(
+        self, network: nn.Module, X: Any, y: Any, instruments: Any, controls: Any = None, *, clusters: Any = None
+    ) -> Fit:
+        """Train a copy of ``network``, which maps X's columns and then the controls to one number per row.
+
+        Rows with the same label in ``clusters``, such as repeated measurements, may depend on each other.
+        """
+        data = self.read(X, y, instruments, controls, clusters, self.device)
         return self.fit_dataset(network, data, working_sample(data))
+
+    def read(self, X: Any, y: Any, instruments: Any, controls: Any, clusters: Any, device: Device) -> Dataset:
+        with Shards(self.process_group).failing_together():
+            labels = read_clusters(clusters)
+        return Dataset.read(
+            X, y, instruments, controls, missing=self.missing, device=device, group=self.process_group, clusters=labels
+        )
 
     def fit_dataset(
         self,
@@ -151,29 +156,27 @@ class Trainer:
         features: Callable[[Tensor], Tensor] = lambda rows: rows,
     ) -> Fit:
         """:meth:`fit`, for estimators that have read their data already. The network takes ``features`` of it."""
-        row_shape = data.predictors.schema.row_shape
-        if row_shape and data.controls is not None:
-            raise ValueError(f"Controls cannot be appended to rows of shape {row_shape}. Flatten X first.")
         with self._isolated(data.shards):
             with data.shards.failing_together():
-                if not isinstance(network, nn.Module) or not any(p.requires_grad for p in network.parameters()):
-                    raise ValueError(f"network must be an nn.Module with trainable parameters, but got {network!r}.")
-                design = features(sample.design())
-                model = Regressor(network, design, sample.response, row_shape, self.standardize)
-                inputs = model.prepare(design)
-                _try_network(model, inputs, data)
+                loss = resolve_loss(self.loss, sample.response)
+                model = Regressor(network, features(sample.design()), sample, self.standardize, not loss.is_squared)
             _take_first(list(model.parameters()), data.shards)
-            update_bn([inputs], model.head)
-            tensors: list[Tensor] = [tensor for tensor in model.parameters() if tensor.requires_grad]
-            offset = None if self.loss is None else data.response.new_zeros((), requires_grad=True)
-            problem = self._problem(
-                model.head, tensors, lambda rows: model.prepare(features(rows)), data, sample, offset=offset
+            model.set_batch_norm(features(sample.design()))
+            problem = Problem.of(
+                data,
+                sample,
+                lambda rows: model.prepare(features(rows)),
+                function=model.head,
+                parameters=Parameters([tensor for tensor in model.parameters() if tensor.requires_grad]),
+                modules=list(model.modules()),
+                loss=loss,
+                free_intercept=loss.is_squared,
             )
-            search, outcome = self._search(problem, self.goal or "prediction")
-            with torch.no_grad():
-                model.intercept += problem.residual_and_intercept()[1]
+            outcome = self._search(problem, self.goal or "prediction")
+            if loss.is_squared:
+                model.intercept += problem.intercept()
         params = {name: value.detach().clone() for name, value in model.network.named_parameters()}
-        return conclude(model, params, search, outcome, data)
+        return Fit.of(model, params, outcome, data)
 
     def fit_scm(
         self,
@@ -182,6 +185,8 @@ class Trainer:
         response: str,
         instruments: str | Sequence[str],
         controls: str | Sequence[str] | None = None,
+        *,
+        clusters: Any = None,
     ) -> Fit:
         """Train, in place, the parameters of the mean of ``response`` given its observed parents.
 
@@ -194,6 +199,8 @@ class Trainer:
             Columns named after the sites.
         instruments, controls : names of columns
             Controls must be parents of the response.
+        clusters : name of a column, or labels, optional
+            As in :meth:`fit`.
 
         Returns
         -------
@@ -205,59 +212,34 @@ class Trainer:
             with shards.failing_together():
                 function = mechanism_of(scm, self.device, column_names(data, "data"), response, instruments, controls)
             X, a, w = ({name: data[name] for name in names} for names in (function.predictors, instruments, controls))
-            y, device = {response: data[response]}, scm.program.device
-            rows = Dataset.read(X, y, a, w or None, missing=self.missing, device=device, group=self.process_group)
+            labels = data[clusters] if isinstance(clusters, str) else clusters
+            rows = self.read(X, {response: data[response]}, a, w or None, labels, scm.program.device)
             function.require_shapes(rows)
             _take_first(function.trained, shards)
-            problem = self._problem(
-                function, function.trained, nn.Identity(), rows, working_sample(rows), free_intercept=False
+            sample = working_sample(rows)
+            problem = Problem.of(
+                rows,
+                sample,
+                nn.Identity(),
+                function=function,
+                parameters=Parameters(function.trained),
+                modules=scm.program.modules,
+                loss=resolve_loss(self.loss, sample.response),
+                free_intercept=False,
             )
-            rescale = self.standardize and problem.is_network
-            with standardised_layers(problem, scm.program.modules) if rescale else nullcontext():
-                search, outcome = self._search(problem, self.goal or "causal")
+            with standardised_layers(problem) if self.standardize and problem.is_network else nullcontext():
+                outcome = self._search(problem, self.goal or "causal")
         function.freeze()
-        return conclude(function, function.named_values(), search, outcome, rows)
+        return Fit.of(function, function.named_values(), outcome, rows)
 
     @contextmanager
     def _isolated(self, shards: Shards) -> Iterator[None]:
         with seeded(shards.first(resolve_seed(self.seed))), torch.enable_grad():
             yield
 
-    def _problem(
-        self,
-        function: nn.Module,
-        tensors: list[Tensor],
-        prepare: Callable[[Tensor], Tensor],
-        data: Dataset,
-        sample: Dataset,
-        **rest: Any,
-    ) -> Problem:
-        parameters = Parameters(tensors if rest.get("offset") is None else [*tensors, rest["offset"]])
-        penalty = HSICPenalty() if self.penalty is None else self.penalty
-        return Problem.of(function, parameters, prepare, data, sample, penalty, loss=self.loss, **rest)
-
-    def _search(self, problem: Problem, goal: str) -> tuple[Search, Outcome]:
-        solver: Solver = FullBatch(self.epochs)
-        if self.optimizer or self.lr or self.batch_size:
-            solver = Stepwise(self.optimizer, self.lr, self.epochs, self.batch_size)
-        weight, decay = (None if value == "auto" else float(value) for value in (self.weight, self.weight_decay))
+    def _search(self, problem: Problem, goal: str) -> Outcome:
         with progress_line("Training", self.progress, unit=" epochs") as bar:
-            search = Search(problem, solver, bar.update, goal=goal, alpha=self.alpha, weight=weight, decay=decay)
-            return search, search.run()
-
-
-def _try_network(model: Regressor, inputs: Tensor, data: Dataset) -> None:
-    """Run the network once, which also creates lazy parameters."""
-    try:
-        with torch.no_grad():
-            model.head(inputs[:2])
-    except RuntimeError as error:
-        raise ValueError(
-            f"The network failed on inputs of shape {tuple(inputs.shape)}, with the columns "
-            f"{listed(data.design_names)} (X, then the controls; labels as dummies): {error}"
-        ) from error
-    if not model.head(inputs[:2]).requires_grad:
-        raise ValueError("The network's output does not depend on its trainable parameters. Do not detach it.")
+            return Search(problem, Plan.of(self, problem, goal), bar.update).run(self.survives_interrupt)
 
 
 def _take_first(tensors: list[Tensor], shards: Shards) -> None:

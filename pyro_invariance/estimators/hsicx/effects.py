@@ -9,11 +9,13 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor, nn
 
+from pyro_invariance.estimators.hsicx.directions import Directions
+from pyro_invariance.estimators.hsicx.posterior import by_cluster, posterior_root
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.seeding import seeded
-from pyro_invariance.penalties.hsic import HSICPenalty
 from pyro_invariance.training.fit import Fit
-from pyro_invariance.training.posterior import Posterior, tangents
+from pyro_invariance.training.losses import Loss
+from pyro_invariance.training.moved import Moved
 from pyro_invariance.training.problem import Parameters, Problem
 
 
@@ -26,34 +28,46 @@ class Effect(NamedTuple):
 
 
 class CausalFunction:
-    """A fit for the causal goal, with the quasi-posterior around it."""
+    """A fit for the causal goal, with the normal law of its error. It keeps none of the rows."""
 
     def __init__(self, fit: Fit, data: Dataset) -> None:
-        model = copy.deepcopy(fit.model)
+        self.model = model = copy.deepcopy(fit.model)
         parameters = Parameters([tensor for tensor in model.parameters() if tensor.requires_grad])
-        self.point = parameters.read()
-        self.problem = problem = Problem.of(model, parameters, nn.Identity(), data, data, HSICPenalty())
+        problem = Problem.of(
+            data,
+            data,
+            nn.Identity(),
+            function=model,
+            parameters=parameters,
+            modules=list(model.modules()),
+            loss=Loss(),
+            free_intercept=True,
+        )
         with seeded(0), torch.enable_grad():
-            self.posterior = Posterior.around(problem, self.point, fit.weight_decay)
+            moved = Moved.of(problem.rows, problem.rows)
+            self.directions = Directions(problem, fit.prior, moved)
+            self.root = posterior_root(problem, fit, self.directions)
         # The intercept keeps the residual's mean at zero, whatever the other parameters do.
         self.centre = self._slopes(data.design()).mean(0)
-        self.intercept_variance = float(problem.residual_at(self.point).var()) / len(problem)
+        sums = by_cluster(problem, problem.at(parameters.read())[1][:, None])
+        self.intercept_variance = float(sums.square().sum()) / len(problem) ** 2
 
     def values(self, design: Tensor, alpha: float) -> Effect:
         variance = (self._slopes(design) - self.centre).square().sum(1) + self.intercept_variance
         return _with_interval(self._predict(design), variance, alpha)
 
-    def differences(self, before: Tensor, after: Tensor, alpha: float) -> Effect:
-        variance = (self._slopes(after) - self._slopes(before)).square().sum(1)
-        return _with_interval(self._predict(after) - self._predict(before), variance, alpha)
+    def differences(self, before: Tensor, after: Tensor, alpha: float, average: bool = False) -> Effect:
+        estimate, slopes = self._predict(after) - self._predict(before), self._slopes(after) - self._slopes(before)
+        if average:
+            estimate, slopes = estimate.mean(0), slopes.mean(0)
+        return _with_interval(estimate, slopes.square().sum(-1), alpha)
 
     def _predict(self, design: Tensor) -> Tensor:
         with torch.no_grad():
-            return self.problem.function(design.to(self.point.device))
+            return self.model(design.to(self.root.device))
 
     def _slopes(self, design: Tensor) -> Tensor:
-        posterior = self.posterior
-        return tangents(self.problem, self.point, posterior.directions, design.to(self.point.device)) @ posterior.root
+        return self.directions(design.to(self.root.device)) @ self.root
 
 
 def _with_interval(estimate: Tensor, variance: Tensor, alpha: float) -> Effect:

@@ -16,6 +16,8 @@ from pyro_invariance.estimators.curves import CurveEstimator, typical_rows
 from pyro_invariance.estimators.hsicx import inversion
 from pyro_invariance.estimators.hsicx import phi as classes
 from pyro_invariance.estimators.hsicx.effects import CausalFunction, Effect
+from pyro_invariance.estimators.hsicx.network import Network
+from pyro_invariance.estimators.hsicx.posterior import holds_independence
 from pyro_invariance.estimators.linear.base import position_of
 from pyro_invariance.inputs.containers import read_table
 from pyro_invariance.inputs.dataset import Dataset, answer_like, read_design, read_rows
@@ -23,26 +25,35 @@ from pyro_invariance.inputs.seeding import resolve_seed, seeded
 from pyro_invariance.inputs.settings import Device, require_choice, require_number
 from pyro_invariance.inputs.streams import Streams, working_sample
 from pyro_invariance.inputs.table import Table
-from pyro_invariance.penalties.hsic import HSICPenalty
 from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary
 from pyro_invariance.stats.linear.anderson_rubin import Intervals
 from pyro_invariance.stats.projection import require_full_rank
+from pyro_invariance.training.constants import EXACT_FIT, MOST_MOVED, MOST_PARAMETERS
 from pyro_invariance.training.fit import Fit
-from pyro_invariance.training.path import EXACT_FIT
+from pyro_invariance.training.moved import Moved
+from pyro_invariance.training.problem import CONDITIONAL_MEAN, INDEPENDENCE, bind_once
 from pyro_invariance.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _KEPT_ROWS = 100_000
+_PENALTIES = {"auto": None, "independence": INDEPENDENCE, "mean": CONDITIONAL_MEAN}
+
+
+class _Refit(Trainer):
+    """For the causal fit behind an effect. A half-done one would answer wrongly from then on."""
+
+    survives_interrupt = False
 
 
 class HSICX(CurveEstimator):
     """Fit ``y = beta' phi(X) + residual`` such that the residual is independent of the instruments.
 
-    This is :class:`Trainer` with :class:`HSICPenalty`. It assumes that hidden causes enter y additively,
-    and that the instruments are independent of them and act on y only through X (given the controls).
+    This is :class:`Trainer` as an estimator. It assumes that hidden causes enter y additively, and that the
+    instruments are independent of them and act on y only through X (given the controls). Where the noise is not
+    independent of the instruments, as for a 0/1 response, it asks only that the residual's mean be.
     After Saengkyongam, Henckel, Pfister and Peters, "Exploiting Independent Instruments", ICML 2022.
 
     Parameters
@@ -53,6 +64,8 @@ class HSICX(CurveEstimator):
         copied and learnt, on standardised X. Except under "mlp", the controls enter linearly.
     goal : "prediction" or "causal"
         The most predictive invariant function, or the structural function.
+    invariance : "auto", "independence" or "mean"
+        "auto" takes independence where it holds, and the conditional mean where it does not.
     alpha, weight, missing, device, progress
         As in :class:`Trainer`.
     random_state : int or None
@@ -60,7 +73,7 @@ class HSICX(CurveEstimator):
 
     Attributes
     ----------
-    status_, p_value_, weight_, path_, model_
+    status_, p_value_, weight_, path_, plan_, model_
         As in :class:`Fit`, which is kept whole as ``fit_``.
     coef_, coef_names_, control_coef_, intercept_
         Unless phi is a network, in raw units.
@@ -82,6 +95,7 @@ class HSICX(CurveEstimator):
         phi: Any = "mlp",
         goal: str = "prediction",
         *,
+        invariance: str = "auto",
         alpha: float = 0.05,
         weight: float | str = "auto",
         missing: str = "raise",
@@ -91,6 +105,7 @@ class HSICX(CurveEstimator):
     ) -> None:
         self.phi = phi
         self.goal = goal
+        self.invariance = invariance
         self.alpha = alpha
         self.weight = weight
         self.missing = missing
@@ -98,22 +113,37 @@ class HSICX(CurveEstimator):
         self.random_state = random_state
         self.progress = progress
 
-    def fit(self, X: Any, y: Any, instruments: Any, controls: Any = None, *, process_group: Any = None) -> Self:
-        """Fit to X (n, d), y (n,), instruments (n, k) and controls (n, c): tensors, arrays or tables."""
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        instruments: Any,
+        controls: Any = None,
+        *,
+        clusters: Any = None,
+        process_group: Any = None,
+    ) -> Self:
+        """Fit to X (n, d), y (n,), instruments (n, k) and controls (n, c): tensors, arrays or tables.
+
+        Rows with the same label in ``clusters`` (n,), such as repeated measurements, may depend on each other.
+        """
         self._forget()
         if not callable(self.phi):
             require_choice("phi, unless a function or module,", self.phi, ("mlp", "linear", "spline"))
         require_choice("goal", self.goal, ("prediction", "causal"))
-        data = Dataset.read(X, y, instruments, controls, missing=self.missing, device=self.device, group=process_group)
-        return self._fit_dataset(data.flattened())
+        require_choice("invariance", self.invariance, list(_PENALTIES))
+        reader = Trainer(missing=self.missing, process_group=process_group)
+        return self._fit_dataset(reader.read(X, y, instruments, controls, clusters, self.device).flattened())
 
-    def _fit_dataset(self, data: Dataset) -> Self:
+    def _fit_dataset(self, data: Dataset, kind: type[Trainer] = Trainer) -> Self:
         seed = resolve_seed(self.random_state, "random_state")
-        trainer = Trainer(HSICPenalty(), self.goal, self.alpha, self.weight, seed=seed, progress=self.progress)
+        penalty = _PENALTIES[self.invariance]
+        trainer = kind(penalty, self.goal, self.alpha, self.weight, seed=seed, progress=self.progress)
         with seeded(seed):
             self.fit_ = self._train(trainer, data)
         self.status_, self.p_value_, self.weight_ = self.fit_.status, self.fit_.p_value, self.fit_.weight
-        self.path_, self.model_, self._data_ = self.fit_.path, self.fit_.model, data.sample(_KEPT_ROWS)
+        self.path_, self.plan_, self.model_ = self.fit_.path, self.fit_.plan, self.fit_.model
+        self._data_ = data.sample(_KEPT_ROWS)
         self._remember_columns(data)
         return self
 
@@ -121,7 +151,7 @@ class HSICX(CurveEstimator):
         sample = working_sample(data)
         design, names = sample.design(), data.predictors.schema.design_names
         if self.phi == "mlp":
-            return trainer.fit_dataset(classes.mlp(design), data, sample)
+            return self._train_network(trainer, data, sample)
         if self.phi in ("linear", "spline"):
             require_full_rank(Streams.of(data, sample).design(), data.design_names)
         if self.phi == "linear":
@@ -134,6 +164,25 @@ class HSICX(CurveEstimator):
         return self._train_on_basis(
             trainer, data, sample, classes.SplineFeatures(design[:, : len(names)]) if phi == "spline" else phi
         )
+
+    def _train_network(self, trainer: Trainer, data: Dataset, sample: Dataset) -> Fit:
+        """Among many moved columns, an effect is sought only in what they say about the instruments.
+
+        Their other directions are invariant whatever their coefficients, and least squares would fill them with
+        confounding.
+        """
+        width, reduction = len(data.predictors.schema.design_names), None
+        if self.goal == "causal" and self.weight != 0 and MOST_MOVED < width <= MOST_PARAMETERS:
+            rows = Streams.of(sample, sample)
+            reduction = Moved.of(rows, rows).reduction
+        if reduction is None:
+            return trainer.fit_dataset(Network(sample.design(), sample.response), data, sample)
+        reduced = replace(data, predictors=reduction.of_table(data.predictors))
+        fit = self._train_network(trainer, reduced, working_sample(reduced))
+        count = len(reduced.predictors.schema.names)
+        plan = fit.plan.noting("inputs", f"{count} canonical variates of X", f"over {MOST_MOVED} columns are moved")
+        model = nn.Sequential(classes.FixedFeatures(reduction, width), fit.model).eval()
+        return replace(fit, model=model, schemas=data.schemas, plan=plan)
 
     def _train_on_basis(self, trainer: Trainer, data: Dataset, sample: Dataset, phi: Any) -> Fit:
         """The features stand in for X."""
@@ -186,26 +235,41 @@ class HSICX(CurveEstimator):
             return self.fit_.plot(ax)
         name, grid, support, X = self._line_through_centre(predictor)
         design = read_design(X, self._typical_controls(len(X)), self.fit_.schemas)
-        causal, lower, upper = (part.cpu().numpy() for part in self._causal().values(design, self.alpha))
-        curves = {"causal function": causal}
-        if self.goal == "prediction":
-            curves = {"fit": self.model_(design).detach().cpu().numpy(), **curves}
-        return plot_curve(name, grid, curves, support, (f"{1 - self.alpha:.0%} band", lower, upper), ax)
+        curves, band = {}, None
+        causal = self._causal()
+        if causal is None or self.goal == "prediction":
+            curves["fit"] = self.model_(design).detach().cpu().numpy()
+        if causal is not None:
+            curves["causal function"], low, high = (part.cpu().numpy() for part in causal.values(design, self.alpha))
+            band = (f"{1 - self.alpha:.0%} band", low, high)
+        return plot_curve(name, grid, curves, support, band, ax)
 
     def effect(self, X0: Any, X1: Any, controls: Any = None, *, alpha: float = 0.05) -> Effect:
         """The change in the mean response from do(X = X0) to do(X = X1), row by row, with an interval.
 
         Either may be a single row, or a number for a lone predictor. Controls default to their medians.
-        The interval is from the quasi-posterior ``exp(-statistic / 2)``; for a flexible phi it also rests on the
-        function and the confounding being smooth. Only a causal fit has effects, so under another goal or a given
-        weight the first call makes one.
+        The interval widens as the instruments weaken; for a flexible phi it rests on the function and the confounding
+        being smooth. Only a causal fit has effects, so under another goal or a given weight the first call makes
+        one. If that fit is rejected, there is no answer.
         """
+        return self._effect(X0, X1, controls, alpha, average=False)
+
+    def average_effect(self, X0: Any, X1: Any, controls: Any = None, *, alpha: float = 0.05) -> Effect:
+        """The mean of :meth:`effect` over the rows given, with its interval."""
+        return self._effect(X0, X1, controls, alpha, average=True)
+
+    def _effect(self, X0: Any, X1: Any, controls: Any, alpha: float, average: bool) -> Effect:
         check_is_fitted(self)
         require_number("alpha", alpha, below=1)
         before, after = (self._read_setting(X, controls) for X in (X0, X1))
         if len(before) != len(after) and 1 not in (len(before), len(after)):
             raise ValueError(f"X0 has {len(before)} rows but X1 has {len(after)}. Pass as many, or a single row.")
-        return Effect(*(answer_like(part, X0, X1) for part in self._causal().differences(before, after, alpha)))
+        if (causal := self._causal()) is None:
+            raise ValueError(
+                "The causal fit was rejected, so it has no effects to give. The instruments may act on the response "
+                "directly, or phi may be too small. Check the instruments, add controls, or try a richer phi."
+            )
+        return Effect(*(answer_like(part, X0, X1) for part in causal.differences(before, after, alpha, average)))
 
     def conf_set(self, name: str | int | None = None, alpha: float = 0.05) -> Intervals:
         """The values of a causal coefficient whose residual passes the test, for some values of the others.
@@ -219,7 +283,8 @@ class HSICX(CurveEstimator):
             raise ValueError("A network has no coefficients to give a set for. Use effect(X0, X1).")
         names, data = list(self.coef_names_), self._data_
         position, design = position_of(name, names), data.design()
-        bound = HSICPenalty().bind(data.instruments, data.controls)
+        uses_mean = self.invariance == "mean" or (self.invariance == "auto" and not holds_independence(self.fit_))
+        bound: Any = bind_once(CONDITIONAL_MEAN if uses_mean else INDEPENDENCE, Streams.of(data, data))
         with torch.no_grad():
             features = design if self.phi == "linear" else self.model_[0](design)  # type: ignore[index]
             residual = data.response - self.model_(design)
@@ -227,12 +292,14 @@ class HSICX(CurveEstimator):
                 return [(float(self.coef_[position]),) * 2]
             return inversion.conf_set(bound, features[:, : len(names)], residual, position, self.coef_[position], alpha)
 
-    def _causal(self) -> CausalFunction:
+    def _causal(self) -> CausalFunction | None:
+        """None if the causal fit is rejected."""
         if not hasattr(self, "_causal_"):
-            causal = self
-            if (self.goal, self.weight) != ("causal", "auto"):
-                causal = clone(self).set_params(goal="causal", weight="auto")._fit_dataset(self._data_)
-            self._causal_ = CausalFunction(causal.fit_, self._data_)
+            fit = self.fit_
+            if (self.goal, self.weight) != ("causal", "auto") or fit.status == "interrupted":
+                fit = clone(self).set_params(goal="causal", weight="auto")._fit_dataset(self._data_, _Refit).fit_
+            is_rejected = fit.status == "rejected" or fit.p_value < fit.alpha
+            self._causal_ = None if is_rejected else CausalFunction(fit, self._data_)
         return self._causal_
 
     def _read_setting(self, X: Any, controls: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""The values of one coefficient that the test of independence does not reject."""
+"""The values of one coefficient that a test of invariance does not reject."""
 
 from __future__ import annotations
 

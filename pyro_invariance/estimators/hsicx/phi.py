@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pyro_invariance.inputs.dataset import constant_columns
-from pyro_invariance.stats.evidence import prior_variances
+from pyro_invariance.stats.evidence import Evidence
 from pyro_invariance.stats.projection import standard_columns
-from pyro_invariance.stats.splines import SplineBasis
+from pyro_invariance.stats.splines import SmoothCurves
 
-_HIDDEN_UNITS = 32
 _FEW_ROWS = 10
 _MOST_DECAY = 3.0
 _SPLINES = 24
@@ -26,15 +24,6 @@ def linear(design: Tensor) -> nn.Linear:
     layer = nn.Linear(design.shape[1], 1, bias=False, dtype=design.dtype, device=design.device)
     nn.init.zeros_(layer.weight)
     return layer
-
-
-def mlp(design: Tensor) -> nn.Module:
-    """Drawn on the CPU, so that a seed gives the same network on every device."""
-    return nn.Sequential(
-        nn.Linear(design.shape[1], _HIDDEN_UNITS, dtype=torch.float32, device="cpu"),
-        nn.Tanh(),
-        nn.Linear(_HIDDEN_UNITS, 1, bias=False, dtype=torch.float32, device="cpu"),
-    )
 
 
 def features_of(phi: Callable[[Tensor], Any], X: Tensor) -> Tensor:
@@ -89,28 +78,23 @@ class SplineFeatures(nn.Module):
 
     def __init__(self, X: Tensor) -> None:
         super().__init__()
-        self.curves: dict[int, tuple[SplineBasis, Tensor]] = {}
-        for position, column in enumerate(X.T):
-            if len(column.unique()) > 3:
-                basis = SplineBasis.covering(column, _SPLINES)
-                _, sizes, directions = np.linalg.svd(basis.roughness_root() * float(column.std()) ** 1.5)
-                mixing = directions[: basis.size - 2][::-1].T / sizes[: basis.size - 2][::-1]
-                self.curves[position] = basis, X.new_tensor(mixing)
+        found = {position: SmoothCurves.of(column, _SPLINES) for position, column in enumerate(X.T)}
+        self.curves = {position: curves for position, curves in found.items() if curves}
 
     def names(self, columns: list[str]) -> list[str]:
-        sizes = {columns[position]: mixing.shape[1] for position, (_, mixing) in self.curves.items()}
+        sizes = {columns[position]: curves.mixing.shape[1] for position, curves in self.curves.items()}
         return [*columns, *(f"{name}:curve{k}" for name, size in sizes.items() for k in range(size))]
 
     def forward(self, X: Tensor) -> Tensor:
-        curves = [basis.matrix(X[:, j]) @ mixing.to(X) for j, (basis, mixing) in self.curves.items()]
-        return torch.cat([X, *curves], 1)
+        return torch.cat([X, *(curves(X[:, position]) for position, curves in self.curves.items())], 1)
 
     def prior(self, features: Tensor, n_predictors: int, response: Tensor) -> tuple[Tensor, float]:
         """As :func:`basis_prior`. Lines are nearly free, and the evidence sets the size of each column's curves."""
-        sizes = [n_predictors, *(mixing.shape[1] for _, mixing in self.curves.values())]
+        sizes = [n_predictors, *(curves.mixing.shape[1] for curves in self.curves.values())]
         X, *curves, controls = (features - features.mean(0)).split([*sizes, features.shape[1] - sum(sizes)], 1)
         groups = [standard_columns(torch.cat([X, controls], 1)), *curves]
-        variances, _ = prior_variances(groups, standard_columns(response), [_LINE_SCALE**2, *[None] * len(curves)])
+        given = [_LINE_SCALE**2, *[None] * len(curves)]
+        variances = Evidence.of(groups, standard_columns(response), given).variances.tolist()
         scales = [group.std(0) * max(v, _LEAST_CURVE) ** 0.5 for group, v in zip(curves, variances[1:], strict=True)]
         return torch.cat([torch.full_like(X[0], _LINE_SCALE), *scales, torch.full_like(controls[0], _LINE_SCALE)]), 1.0
 
@@ -129,7 +113,7 @@ def basis_prior(features: Tensor, response: Tensor) -> tuple[Tensor, float]:
     supported &= ~constant
     typical = spreads[supported].median() if supported.any() else spreads.max()
     scales = torch.where(supported | constant, 1.0, (spreads / typical).clamp(max=1))
-    (variance,), _ = prior_variances([standard_columns(features) * scales], standard_columns(response), [None])
+    variance = Evidence.of([standard_columns(features) * scales], standard_columns(response)).variances
     return scales, min(_MOST_DECAY, 1 / float(variance))
 
 

@@ -1,0 +1,76 @@
+"""The instruments' side of the kernel penalties."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pyro_invariance.inputs.streams import Stream
+from pyro_invariance.penalties.landmarks import stream_features
+from pyro_invariance.penalties.residual_kernel import whitening
+from pyro_invariance.rows.lazy import Matrix, n_rows, rowwise
+from pyro_invariance.stats.groups import Indicators, count_categories, group_shares
+from pyro_invariance.stats.projection import cross, orthonormal_basis, project_out, require_free_instruments
+
+_WIDEN = 1.5
+_RIDGE = 0.01
+
+
+@dataclass(frozen=True)
+class InstrumentKernel:
+    """The settings are those of :class:`HSICPenalty`."""
+
+    kernel: str = "auto"
+    bandwidth: Any = None
+    whiten: bool = True
+    max_rank: int = 128
+
+    def indicators(self, instruments: Stream, controls: Stream | None, clusters: Stream | None) -> Indicators | None:
+        """For a lone label column with more categories than ``max_rank``: features that are never formed."""
+        if (count := count_categories(instruments.sample)) <= self.max_rank or controls or clusters:
+            return None
+        shares = group_shares(instruments.values, count)
+        return Indicators((shares + _RIDGE * shares.max()).rsqrt() if self.whiten else torch.ones_like(shares), shares)
+
+    def features(self, instruments: Stream, controls: Stream | None) -> tuple[Any, Matrix | None]:
+        """Centred features of the instruments, and the basis of functions of the controls that is regressed out."""
+        if self.bandwidth is not None:
+            return self._features(instruments, controls)
+        key = self, id(controls)
+        if key not in instruments.derived:
+            instruments.derived[key] = self._features(instruments, controls)
+        return instruments.derived[key]
+
+    def _features(self, instruments: Stream, controls: Stream | None) -> tuple[Any, Matrix | None]:
+        control_basis = None if controls is None else _smooth_functions(controls)
+        features = stream_features(
+            instruments,
+            tolerance=1e-4 if self.whiten else 1e-7,
+            max_rank=self.max_rank,
+            kernel=self.kernel,
+            bandwidth=self.bandwidth,
+            widen=_WIDEN if self.whiten else 1.0,
+            short_tails=self.whiten,
+        )
+        if control_basis is not None:
+            schema = instruments.sample.schema
+            # The controls cannot determine a label that has more dummies than they have functions.
+            if all(len(levels or ()) <= control_basis.shape[1] + 1 for levels in schema.levels):
+                require_free_instruments(schema.names, orthonormal_basis(instruments.design(), control_basis).shape[1])
+            features = project_out(features, control_basis)
+        if self.whiten:
+            covariance = cross(features, features) / n_rows(features)
+            mixing = whitening(covariance, _RIDGE * float(torch.linalg.eigvalsh(covariance)[-1]))
+            features = rowwise(lambda rows: (mixing.T @ rows.T).T, features, keep=True)
+        return features, control_basis
+
+
+def _smooth_functions(controls: Stream) -> Matrix:
+    """An orthonormal basis: the controls themselves, then the leading features of their kernel."""
+    linear = orthonormal_basis(controls.design())
+    # More features leave less of the controls' influence behind, but each uses up a row's worth of data.
+    max_rank = max(1, min(200, len(controls.sample) // 10))
+    curved = orthonormal_basis(stream_features(controls, tolerance=1e-4, max_rank=max_rank, widen=_WIDEN), linear)
+    return rowwise(lambda *parts: torch.cat(parts, 1), linear, curved, keep=True)
