@@ -72,6 +72,7 @@ CASES = {
     "AnchorRegression": Case(inv.AnchorRegression(4.0), *CONTROLLED),
     "PULSE": Case(inv.PULSE(), *CONTROLLED),
     "HSICX": Case(inv.HSICX("linear", progress=False), *CONTROLLED, tolerance=1e-3),
+    "HSICX, network": Case(inv.HSICX(progress=False), *CONTROLLED, tolerance=0.02),
     "NILE": Case(inv.NILE(), {"X": X, "y": "confounded", "instruments": ["a", "site"]}, tolerance=1e-4),
     "TimeSeriesIV": Case(
         inv.TimeSeriesIV(instrument_lags=2, instrument_delay=0),

@@ -56,6 +56,13 @@ def confounded_rows(n=1000, seed=0):
     return x, 2 * x + 3 * h + f, a
 
 
+def curved_rows(n, seed):
+    """The effect is sin(2 x)."""
+    a, h, e, f = np.random.default_rng(seed).normal(size=(4, n))
+    x = a + h + 0.3 * e
+    return x, np.sin(2 * x) + 2 * np.tanh(h) + 0.5 * f, a
+
+
 def confounded(effect=lambda x: 2 * x):
     def model():
         a = pyro.sample("A", Normal(0.0, 1.0))

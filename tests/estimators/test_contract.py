@@ -42,7 +42,8 @@ def assert_same(case, result, expected):
 
 def test_no_estimator_is_left_out():
     exported = (getattr(inv, name) for name in inv.__all__)
-    assert {one.__name__ for one in exported if isinstance(one, type) and issubclass(one, BaseEstimator)} == set(CASES)
+    estimators = {one for one in exported if isinstance(one, type) and issubclass(one, BaseEstimator)}
+    assert estimators == {type(case.model) for case in CASES.values()}
 
 
 @every
@@ -212,7 +213,7 @@ def test_arguments_that_do_not_belong_together_are_refused(case):
             outcome(case, arguments | change)
 
 
-@cases("CausalKinetiX", "InvariantPolicy")
+@cases("CausalKinetiX", "InvariantPolicy", "HSICX, network")
 def test_collinear_predictors_are_named(case):
     arguments = case.arguments()
     with pytest.raises(ValueError, match=r"collinear.*twice"):

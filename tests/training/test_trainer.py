@@ -111,16 +111,16 @@ def test_drowning_the_dependence_in_an_irrelevant_predictor_is_rejected(seed):
     a, h, e, f, irrelevant = np.random.default_rng(seed).normal(size=(5, 1000))
     X = np.column_stack([a + h + e / 2, irrelevant])
     with pytest.warns(inv.NotInvariantWarning):
-        fit = inv.Trainer().fit(nn.Linear(2, 1), X, X[:, 0] + h + np.exp(a / 2) * f, a)
+        fit = inv.Trainer(inv.HSICPenalty()).fit(nn.Linear(2, 1), X, X[:, 0] + h + np.exp(a / 2) * f, a)
     assert fit.loss < 2 * fit.path[0].loss
 
 
 @pytest.mark.parametrize("penalty", [moments, Covariance()], ids=["built in", "permutation test"])
 def test_memorising_the_rows_is_rejected(rng, penalty):
-    a, noise = rng.normal(size=(2, 400))
+    a, noise = rng.normal(size=(2, 600))
     network = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 1))
     with pytest.warns(inv.NotInvariantWarning, match="not on others"):
-        fit = inv.Trainer(penalty, weight_decay=1e-3).fit(network, rng.normal(size=(400, 20)), a + noise, a)
+        fit = inv.Trainer(penalty, weight_decay=1e-3).fit(network, rng.normal(size=(600, 20)), a + noise, a)
     assert fit.holdout_p_value <= 0.005
 
 
