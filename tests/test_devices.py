@@ -38,7 +38,8 @@ def hypothesis_tests(device):
         inv.hsic_test(y - 2 * x, a, permutations=99),
         Covariance().test(y - 2 * x, a),
     ]
-    results += [p.test(y - 2 * x, mixed, a.flip(0)) for p in (inv.HSICPenalty(), inv.MomentPenalty(robust=True))]
+    built_in = inv.HSICPenalty(), inv.KernelMomentPenalty(), inv.MomentPenalty(robust=True)
+    results += [p.test(y - 2 * x, mixed, a.flip(0)) for p in built_in]
     return x.new_tensor([result.p_value for result in results])
 
 
@@ -66,6 +67,24 @@ def causal_questions(device):
     spline, quadratic = (inv.HSICX(phi, "causal").fit(x, y, a) for phi in ("spline", lambda X: torch.cat([X, X**2], 1)))
     edges = x.new_tensor(quadratic.conf_set("phi0")).flatten()
     return torch.cat([*spline.effect(x[:3], x[3:6]), edges[edges.isfinite()], spline.outside_support(3 * x[:9])])
+
+
+def clustered_counts(device):
+    x, y, a = rows(device)
+    model = inv.HSICX(goal="causal").fit(x, (y / 4).round(), a, clusters=torch.arange(800, device=device) // 4)
+    return torch.stack(model.average_effect(x, x + 1))
+
+
+def pictures(device):
+    x, y, a = rows(device)
+    X = (-((torch.linspace(-5, 5, 40, device=device) - x[:, None]) ** 2) / 4).exp()
+    return inv.HSICX(goal="causal").fit(X, y, a).predict(X)
+
+
+def many_rows(device):
+    x, y, a = rows(device, 40_000)
+    X = torch.stack([x, y + a.flip(0)], 1)
+    return inv.HSICX("spline", progress=False).fit(X, y, a).predict(X[:100])
 
 
 def nile(device):
@@ -120,6 +139,9 @@ JOBS = {
     "basis": (estimator(lambda X: torch.cat([X, X.tanh()], 1)), 1e-3),
     "mlp": (estimator("mlp"), 0.1),
     "effects": (causal_questions, 0.02),
+    "clustered counts": (clustered_counts, 0.05),
+    "pictures": (pictures, 0.1),
+    "many rows": (many_rows, 0.02),
     "nile": (nile, 1e-5),
     "network": (trained(), 0.1),
     "minibatches": (trained(weight=1, batch_size=100, epochs=3, loss=nn.HuberLoss()), 0.05),
