@@ -31,8 +31,13 @@ class Solution(NamedTuple):
 
 
 def negligible_gain(objective: Objective) -> float:
-    """A fall in the objective that no test could notice, or that is lost in a network's rounding."""
-    return max(NEGLIGIBLE_GAIN / len(objective.problem), 1e-5)
+    """A fall in the objective that no test could notice, or that is lost in a network's rounding.
+
+    Where there is next to no noise, a test would notice gains that are far too small to matter. Ten times more will do.
+    """
+    problem = objective.problem
+    unnoticed, too_small = NEGLIGIBLE_GAIN / len(problem), 2e-7 * problem.loss_of_constant / objective.reference
+    return max(unnoticed, min(too_small, 10 * unnoticed) * problem.is_network, 1e-5)
 
 
 @dataclass(frozen=True)
