@@ -52,7 +52,7 @@ def sets(device):
 
 
 def curves(device):
-    header("design", "phi", "data sets", "`effect` covers", "band covers")
+    header("design", "phi", "not rejected", "`effect` covers", "band covers")
     for name, phi, count in [
         ("linear-gaussian-0", "linear", 200),
         ("linear-binary-0.4", "linear", 200),
@@ -65,6 +65,8 @@ def curves(device):
         effects, bands = [], []
         for problem in (draw(name, seed) for seed in range(7000, 7000 + count)):
             model = inv.HSICX(phi, "causal", device=device, progress=False).fit(*problem.rows)
+            if model.status_ == "rejected":
+                continue
             before, after = problem.rows[0][:200, 0].chunk(2)
             _, lower, upper = model.effect(before, after)
             truth = problem.f(after) - problem.f(before)
@@ -72,7 +74,7 @@ def curves(device):
             (outline,) = model.plot().collections[0].get_paths()
             bands.append(outline.contains_points(torch.stack([after, problem.f(after)], 1)).mean())
             plt.close()
-        row(name, phi, count, f"{np.mean(effects):.1%}", f"{np.mean(bands):.1%}")
+        row(name, phi, f"{len(effects)} of {count}", f"{np.mean(effects):.1%}", f"{np.mean(bands):.1%}")
 
 
 if __name__ == "__main__":

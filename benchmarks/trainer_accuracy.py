@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits
 from timing import duration, header, options, row
 
 FIRST_SEED = 10_000
-RANDOM_DESIGNS, PUBLISHED_DRAWS = 600, 40
+RANDOM_DESIGNS, PUBLISHED_DRAWS = 400, 40
 
 
 def use_release(path):

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 from timing import duration, header, options, row
@@ -22,42 +23,44 @@ def demo_design(n):
     return inv.HSICX(), draw, lambda model: scm.risk(model, "Y", ["X1", "X2"], shifts, n=20_000).worst
 
 
-def irrelevant_design(phi, valid):
-    """Five predictors, four of them irrelevant. If A scales Y's own noise, no invariant function exists."""
+def irrelevant_design(phi, fault):
+    """Five predictors, four of them irrelevant. The fault lets A scale Y's own noise, or act on Y itself."""
 
     def draw(seed):
-        a, h, e, f, *others = np.random.default_rng(seed).normal(size=(8, 1000))
+        a, b, h, e, f, *others = np.random.default_rng(seed).normal(size=(9, 1000))
         x = a + h + e / 2
-        return np.column_stack([x, *others]), x + h + f * (1 if valid else np.exp(a / 2)), a
+        noise = {"valid": f, "A scales the noise": f * np.exp(a / 2), "a second instrument acts on y": f + b / 3}[fault]
+        return np.column_stack([x, *others]), x + h + noise, np.column_stack([a, b])
 
     return inv.HSICX(phi), draw, None
 
 
 DESIGNS = {
     "demo model, n = 4,000: worst risk": lambda: demo_design(4000),
-    "linear, an invariant function exists": lambda: irrelevant_design("linear", True),
-    "linear, none exists": lambda: irrelevant_design("linear", False),
-    "network, an invariant function exists": lambda: irrelevant_design("mlp", True),
-    "network, none exists": lambda: irrelevant_design("mlp", False),
+    **{
+        f"{phi}, {fault}": partial(irrelevant_design, phi, fault)
+        for phi in ("linear", "mlp")
+        for fault in ("valid", "A scales the noise", "a second instrument acts on y")
+    },
 }
 
 if __name__ == "__main__":
     device = options(__doc__).device
     warnings.simplefilter("ignore", inv.NotInvariantWarning)
-    header("design", "mean score", "rejected", "median time")
+    header("design", "mean score", "rejected", "only the mean", "median time")
     for name, design in DESIGNS.items():
         model, draw, score = design()
         model.set_params(device=device, progress=False)
-        times, rejected, scores = [], [], []
+        times, statuses, scores = [], [], []
         for seed in SEEDS:
             rows, start = draw(seed), time.perf_counter()
             model.fit(*rows)
             times.append(time.perf_counter() - start)
-            rejected.append(model.status_ == "rejected")
+            statuses.append(model.status_)
             scores += [float(score(model))] if score else []
         row(
             name,
             f"{np.mean(scores):.2f}" if score else "",
-            f"{sum(rejected)} of {len(SEEDS)}",
+            *(f"{statuses.count(status)} of {len(SEEDS)}" for status in ("rejected", "mean_invariant")),
             duration(np.median(times)),
         )

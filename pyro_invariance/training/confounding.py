@@ -50,14 +50,21 @@ class ConfoundingFeatures:
         self.standard_v, self.standard_effects = standardiser(v), standardiser(effects)
         self.curves_of_v = AdditiveCurves(self.standard_v(v))
         self.joint_kernel = _kernel(_jointly(torch.cat([x, self.standard_effects(effects)], 1)))
-        lines, features = _with_intercept(others), torch.cat(self._groups(x, explaining), 1)
-        self.trend = torch.linalg.pinv(lines.T @ lines, hermitian=True) @ (lines.T @ features)
+        groups = self._groups(x, explaining)
+        pairs = zip(self._trend_bases(explaining, len(groups)), groups, strict=True)
+        self.trends = [torch.linalg.pinv(basis.T @ basis, hermitian=True) @ (basis.T @ group) for basis, group in pairs]
 
     def __call__(self, X: Tensor, a: Tensor, *w: Tensor) -> list[Tensor]:
         x, others = self.standard_x(self._with_logarithms(X)), self.standard_others(self._others(X, *w))
-        groups = self._groups(x, self._explaining(a, others))
-        trends = (_with_intercept(others) @ self.trend).split([group.shape[1] for group in groups], 1)
-        return [group - trend for group, trend in zip(groups, trends, strict=True)]
+        explaining = self._explaining(a, others)
+        groups, bases = self._groups(x, explaining), self._trend_bases(explaining, len(self.trends))
+        return [group - basis @ trend for group, basis, trend in zip(groups, bases, self.trends, strict=True)]
+
+    def _trend_bases(self, explaining: Explaining, count: int) -> list[Tensor]:
+        """For each group. The last could mimic a network's curves in the other columns, so it loses those too."""
+        ones = torch.ones_like(explaining.of_instruments[-1][:, :1])
+        lines = torch.cat([ones, *explaining.of_others[:1]], 1)
+        return [lines] * (count - 1) + [lines if self.with_x else torch.cat([ones, *explaining.of_others], 1)]
 
     def _groups(self, x: Tensor, explaining: Explaining) -> list[Tensor]:
         """Lines in V; curves in the instruments; curves in each V; and slopes in V that vary with the instruments.
@@ -104,7 +111,3 @@ def _kernel(rows: KernelRows) -> Any:
 
 def _jointly(standard: Tensor) -> KernelRows:
     return KernelRows(standard / standard.shape[1] ** 0.5, standard[:, :0])
-
-
-def _with_intercept(columns: Tensor) -> Tensor:
-    return torch.column_stack([columns.new_ones(len(columns)), columns])

@@ -33,7 +33,7 @@ class Solution(NamedTuple):
 def negligible_gain(objective: Objective) -> float:
     """A fall in the objective that no test could notice, or that is lost in a network's rounding.
 
-    Where there is next to no noise, a test would notice gains that are far too small to matter. Ten times more will do.
+    With next to no noise, a test would notice gains that are far too small to matter. Ten times more will do.
     """
     problem = objective.problem
     unnoticed, too_small = NEGLIGIBLE_GAIN / len(problem), 2e-7 * problem.loss_of_constant / objective.reference
