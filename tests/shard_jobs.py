@@ -1,5 +1,6 @@
 """Fits that a process group shares. Run as a script with a folder and a rank, each process saves what it got."""
 
+import itertools
 import pickle
 import sys
 from datetime import timedelta
@@ -60,6 +61,23 @@ def mechanism(group):
     return inv.Trainer(progress=False, process_group=group).fit_scm(scm, table, "Y", "A").predict(POINTS)
 
 
+class Waves(nn.Module):
+    """Random features, which differ between processes."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("frequencies", torch.rand(1, 3, dtype=torch.float64))
+        self.phases = nn.Parameter(torch.rand(3, dtype=torch.float64), requires_grad=False)
+
+    def forward(self, x):
+        return (x @ self.frequencies / 3 + self.phases).sin()
+
+
+def frozen_features(group):
+    torch.manual_seed(dist.get_rank() if group else 0)
+    return estimated(inv.HSICX(Waves(), weight=5, progress=False), 600)(group)
+
+
 def cluster(table):
     return table.index.to_numpy() % 30 + (table["a"].to_numpy() > 1) * 0.5
 
@@ -89,6 +107,8 @@ JOBS = {
     "network": (trained(lambda: mlp(1, 6).double(), 36_000, goal="causal"), 0.02),
     "adam": (trained(line(), 36_000, weight=3, lr=0.05, epochs=5, loss=nn.HuberLoss()), 1e-6),
     "own penalty": (trained(line(), 36_000, penalty=SummedCovariance(), weight=3), 1e-4),
+    "buffers": (trained(lambda: nn.Sequential(Waves(), line(3)()), 600, weight=5), 1e-4),
+    "frozen phi": (frozen_features, 1e-4),
     "mechanism": (mechanism, 1e-3),
     "pulse": (estimated(inv.PULSE(), 1000), 1e-8),
     "clusters": (estimated(inv.KClass(), 1000, clusters=cluster, sample_weight=lambda t: t["w"].abs()), 1e-8),
@@ -104,7 +124,10 @@ def errors(group):
     table, bad = shard(200, group), dist.get_rank() == 1
     x, y, a = table["x"], table["y"], table["a"]
     trainer = inv.Trainer(process_group=group)
+    many, calls, faulty = shard(36_000, group), itertools.count(), line()()
+    faulty.register_forward_hook(lambda *_: int("late failure") if next(calls) == 30 and bad else None)
     attempts = {
+        "late failure": lambda: trainer.fit(faulty, many["x"], many["y"], many["a"]),
         "missing": lambda: inv.PULSE().fit(x, y * (np.nan if bad else 1), a, process_group=group),
         "Their lengths": lambda: trainer.fit(mlp(), x[int(bad) :], y, a),
         "same columns": lambda: inv.NILE().fit(x, y, table[["w" if bad else "a"]], process_group=group),

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
 
 from pyro_invariance.estimators.base import Estimator
+from pyro_invariance.inputs.containers import index_of, require_one_index
 from pyro_invariance.inputs.dataset import Dataset, answer_like
 from pyro_invariance.inputs.settings import require_known
 from pyro_invariance.inputs.table import Table
@@ -26,9 +26,10 @@ class CurveEstimator(Estimator):
         Beyond the support of X, a prediction rests on how the function class extrapolates, which no data can check.
         Beyond that of the instruments, an invariant model that is not the causal one can be arbitrarily bad.
         A row is outside if a value is beyond its column's range or a new category, or if its numeric columns fall in
-        a gap: over twice as far from the training rows as 99.5% of those are from their nearest neighbour.
+        a gap between the patches that cover the training rows.
         """
         check_is_fitted(self)
+        require_one_index({"X": index_of(X), "instruments": index_of(instruments)})
         given = zip(self.supports_, (X, instruments), strict=True)
         masks = [support.excludes(data) for support, data in given if data is not None]
         if not masks:
@@ -39,7 +40,7 @@ class CurveEstimator(Estimator):
 
     def _remember_columns(self, data: Dataset) -> None:
         super()._remember_columns(data)
-        self.supports_ = Support.of(data.predictors, data.shards), Support.of(data.instruments, data.shards)
+        self.supports_ = Support(data.predictors, data.shards), Support(data.instruments, data.shards)
 
     def _line_through_centre(self, predictor: str | None) -> tuple[str, np.ndarray, tuple[float, float], Table]:
         """A predictor's name, values a little past its range, that range, and rows that are otherwise typical."""
@@ -53,11 +54,6 @@ class CurveEstimator(Estimator):
         column = schema.names.index(name)
         low, high = float(support.low[column]), float(support.high[column])
         grid = np.linspace(low - _MARGIN * (high - low), high + _MARGIN * (high - low), _CURVE_POINTS)
-        rows = typical_rows(torch.from_numpy(support.rows), _CURVE_POINTS)
+        rows = torch.from_numpy(support.medians).repeat(_CURVE_POINTS, 1)
         rows[:, column] = torch.from_numpy(grid)
         return name, grid, (low, high), Table("X", rows, schema)
-
-
-def typical_rows(values: Tensor, count: int) -> Tensor:
-    """Copies of the columns' medians, each a value that occurs."""
-    return values.median(0).values.repeat(count, 1)

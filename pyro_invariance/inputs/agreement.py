@@ -27,8 +27,7 @@ def agree(shards: Shards, tables: dict[str, Table]) -> tuple[Shards, dict[str, T
     sizes, schemas = zip(*shards.gather((len(tables["y"]), {n: t.schema for n, t in tables.items()})), strict=True)
     if any(other.keys() != schemas[0].keys() for other in schemas):
         raise ValueError(f"The processes passed different arguments: {listed([list(s) for s in schemas])}.")
-    with shards.failing_together():
-        agreed = {name: table.conform(_union(name, [s[name] for s in schemas])) for name, table in tables.items()}
+    agreed = {name: table.conform(_union(name, [s[name] for s in schemas])) for name, table in tables.items()}
     return Shards(shards.group, sizes), agreed
 
 

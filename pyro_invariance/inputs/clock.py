@@ -14,6 +14,7 @@ from torch import Tensor
 _DAY = 86_400.0
 # Months, days on which the clocks change and rounded decimals differ by less than this share of a step.
 _JITTER = 0.25
+_FEW = 0.05
 
 
 def read_times(time: Any, argument: str) -> tuple[np.ndarray, bool]:
@@ -64,9 +65,14 @@ class Clock:
 
     @classmethod
     def infer(cls, times: np.ndarray, same_series: np.ndarray, dated: bool) -> Clock:
-        """From sorted times: the step is the median distance between neighbours."""
-        distances = np.diff(times)[same_series]
-        step = float(np.quantile(distances, 0.5, method="lower")) if len(distances) else 1.0
+        """From sorted times: the step is the typical distance between the nearest neighbours.
+
+        Gaps may outnumber the steps. A few distances that are shorter still are faults, and set no step.
+        """
+        distances, step = np.diff(times)[same_series], 1.0
+        if len(distances):
+            short = np.quantile(distances, _FEW, method="lower")
+            step = float(np.quantile(distances[distances <= (1 + 2 * _JITTER) * short], 0.5, method="lower"))
         days_off: tuple[int, ...] = ()
         if dated and abs(step / _DAY - 1) < _JITTER and np.ptp(times) > 28 * _DAY:
             weekdays = np.rint((times - times[0]) / _DAY).astype(int) % 7

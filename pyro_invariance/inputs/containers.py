@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import re
 import unicodedata
 import warnings
 from collections import Counter
@@ -17,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_invariance.inputs.false_labels import refuse_false_labels, refuse_respellings
 from pyro_invariance.inputs.table import Levels, Schema, Table, label_order, listed
 
-_NUMBER_AS_TEXT = re.compile(r"[-+\u2212(]?[$€£]?\s?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[%$€£)]?")
 _GROUPINGS = ("actions", "clusters", "environments", "series")  # always labels, so "007" is no number
 _SHARED = tuple(map(np.dtype, ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]))  # what PyTorch can compute with
 _PREFIXES = {"instruments": "a", "controls": "w"}
@@ -31,6 +30,8 @@ def read_table(data: Any, argument: str, like: Schema | None = None) -> Table:
         return data
     if isinstance(data, Tensor | np.ndarray):
         table = _read_array(data, argument)
+    elif argument in _GROUPINGS:  # column by column, since one piece would make floats of long integers
+        table = _read_container(data, argument, like)
     else:
         table = _read_plain_numbers(data, argument) or _read_container(data, argument, like)
     return table if like is None else table.conform(like)
@@ -64,7 +65,19 @@ def has_columns(data: Any, names: Iterable[str]) -> bool:
 
 def common_index(tables: list[Table], names: list[str]) -> Any:
     """The pandas index that the tables share; rows are paired by position, so differing ones are an error."""
-    indexed = [(name, table.index) for name, table in zip(names, tables, strict=True) if table.index is not None]
+    return require_one_index(dict(zip(names, (table.index for table in tables), strict=True)))
+
+
+def index_of(data: Any) -> Any:
+    """The pandas index of a frame, a series or a dict of series, and else None."""
+    if isinstance(data, Mapping):
+        return require_one_index({f"column {name!r}": index_of(column) for name, column in data.items()})
+    is_pandas = nw.dependencies.is_pandas_dataframe(data) or nw.dependencies.is_pandas_series(data)
+    return data.index if is_pandas or isinstance(data, Table) else None
+
+
+def require_one_index(indexes: Mapping[str, Any]) -> Any:
+    indexed = [(name, index) for name, index in indexes.items() if index is not None]
     for name, index in indexed[1:]:
         if not index.equals(indexed[0][1]):
             raise ValueError(
@@ -148,8 +161,12 @@ def _read_column(column: Any, argument: str, name: str) -> Table:
     series = _wrap(column)
     if not isinstance(series, nw.Series):
         return _read_array(column, argument, name)
-    if series.dtype.is_numeric() or series.dtype == nw.Boolean:
-        table = _read_array(series.cast(nw.Float64).to_numpy(), argument, name)
+    is_exact = series.dtype.is_integer() or series.dtype == nw.Decimal
+    is_long = argument in _GROUPINGS and is_exact and _has_long_values(series.drop_nulls().cast(nw.Float64).to_numpy())
+    if (series.dtype.is_numeric() or series.dtype == nw.Boolean) and not is_long:
+        table = _read_array(
+            (series if series.dtype == nw.Float32 else series.cast(nw.Float64)).to_numpy(), argument, name
+        )
     else:
         labels = np.fromiter(series.to_list(), dtype=object, count=len(series))
         labels[series.is_null().to_numpy()] = None
@@ -174,6 +191,8 @@ def _read_array(data: Any, argument: str, name: str | None = None) -> Table:
         names = [_unnamed(argument, position) for position in range(width)]
     else:
         names = [name] if width == 1 else [f"{name}[{position}]" for position in range(width)]
+    if argument in _GROUPINGS:
+        matrix = _without_rounding(matrix, where)
     if isinstance(matrix, np.ndarray) and matrix.dtype == object:
         parts = [_read_objects(column, argument, key) for key, column in zip(names, matrix.T, strict=True)]
         levels = tuple(part.schema.levels[0] for part in parts)
@@ -184,6 +203,25 @@ def _read_array(data: Any, argument: str, name: str | None = None) -> Table:
         matrix = _share(matrix)
     row_shape = tuple(array.shape[1:]) if array.ndim > 2 else None
     return Table(argument, matrix, Schema(tuple(names), (None,) * width, row_shape=row_shape))
+
+
+def _has_long_values(values: np.ndarray) -> bool:
+    """Whether some are too large for their floating-point type, or for float64, to tell neighbouring integers apart."""
+    sizes = abs(values.astype(float))
+    return bool((sizes[np.isfinite(sizes)] >= 2.0 ** (24 if values.dtype == np.float32 else 53)).any())
+
+
+def _without_rounding(labels: Any, where: str) -> Any:
+    """Numbers that name groups. Long integers become Python's, which are exact."""
+    values = labels.detach().cpu().numpy() if isinstance(labels, Tensor) else labels
+    if values.dtype.kind not in "iuf" or not _has_long_values(values):
+        return labels
+    if values.dtype.kind == "f":
+        raise ValueError(
+            f"{where} holds long labels as {values.dtype}, which may have rounded different ones to the same number. "
+            'Read them as text or as integers (pandas\' "Int64" allows gaps).'
+        )
+    return values.astype(object)
 
 
 def _share(matrix: np.ndarray) -> Tensor:
@@ -217,12 +255,13 @@ def _read_objects(cells: np.ndarray, argument: str, name: str, categorical: bool
         raise ValueError(f"{where} holds nested values. Give each number or label its own column.") from error
     distinct = set(cleaned.values()) - {None}
     levels: Levels | None = None
-    if categorical or not all(isinstance(label, numbers.Real | Decimal | np.bool_) for label in distinct):
+    is_numeric = all(isinstance(label, numbers.Real | Decimal | np.bool_) for label in distinct)
+    if categorical or not is_numeric or (argument in _GROUPINGS and _has_long_values(np.array(list(distinct)))):
         levels = tuple(sorted(distinct, key=label_order))
         if not categorical and argument not in _GROUPINGS:
-            _refuse_false_labels(levels, where)
+            refuse_false_labels(levels, where)
         if not categorical and argument != "clusters":  # those are often case-sensitive codes
-            _refuse_respellings(levels, where)
+            refuse_respellings(levels, where)
     codes: dict[Any, Any] = {label: label if levels is None else i for i, label in enumerate(levels or distinct)}
     by_cell = {cell: float(codes.get(label, np.nan)) for cell, label in cleaned.items()}
     values = np.fromiter(map(by_cell.__getitem__, cells), dtype=np.float64, count=len(cells))
@@ -234,24 +273,3 @@ def _clean(cell: Hashable) -> Hashable:
     if isinstance(cell, str):
         return unicodedata.normalize("NFKC", cell).strip() or None
     return None if type(cell).__name__ == "NAType" or cell != cell else cell
-
-
-def _refuse_false_labels(levels: Levels, where: str) -> None:
-    if any(hasattr(label, "isoformat") or hasattr(label, "total_seconds") for label in levels):
-        raise ValueError(f"{where} holds dates or times. Convert them to numbers, such as days since a start.")
-    numeric = [label for label in levels if not isinstance(label, bool) and _NUMBER_AS_TEXT.fullmatch(str(label))]
-    if 2 * len(numeric) > len(levels):
-        raise ValueError(
-            f"{where} is text that holds numbers ({listed(numeric, 3)}). Convert it to numbers (mind decimal "
-            "commas and markers of missing values), or give it a categorical type if these are labels."
-        )
-
-
-def _refuse_respellings(levels: Levels, where: str) -> None:
-    spellings: dict[str, Hashable] = {}
-    for label in (label for label in levels if isinstance(label, str)):
-        if (other := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
-            raise ValueError(
-                f"{where} has the labels {other!r} and {label!r}, which look like one label. Use one spelling, "
-                "or give the column a categorical type if they are different categories."
-            )

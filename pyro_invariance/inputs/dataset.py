@@ -115,7 +115,9 @@ def read_fit_rows(
         if data is None:
             raise ValueError(f"{name} is None. Pass one row per observation.")
     tables, dropped = read_rows({**required, **optional}, missing=missing, device=device, min_rows=min_rows)
-    return {name: Table(name, table.cells.detach(), table.schema) for name, table in tables.items()}, dropped
+    return {
+        name: Table(name, table.cells.detach(), table.schema, table.index) for name, table in tables.items()
+    }, dropped
 
 
 def response_column(table: Table, shards: Shards = ALONE) -> Tensor:
@@ -155,12 +157,11 @@ class Dataset:
         group: Any = None,
         **extras: Any,
     ) -> Dataset:
-        """With a process ``group``, each process passes its own rows, and all get the same columns or error."""
+        """With a process ``group``, each process passes its own rows, and all get the same columns."""
         required = {"X": X, "y": y, "instruments": instruments}
-        with Shards(group).failing_together():
-            names = _column_names(controls, y)
-            optional = {"controls": None if names else controls, **extras}
-            tables, dropped = read_fit_rows(required, optional, missing, device, MIN_ROWS if group is None else 1)
+        names = _column_names(controls, y)
+        optional = {"controls": None if names else controls, **extras}
+        tables, dropped = read_fit_rows(required, optional, missing, device, MIN_ROWS if group is None else 1)
         shards, tables = agree(Shards(group), tables)
         if names:
             require_known("controls", names, tables["X"].schema.names, "column of X")

@@ -72,7 +72,8 @@ def read_labels(data: Any, argument: str) -> Table | None:
         if any(issubclass(kind, tuple) for kind in kinds):
             return read_table(np.fromiter(column, dtype=object), argument)
         if all(issubclass(kind, int | np.integer | np.bool_) for kind in kinds):
-            column = np.array(column)
+            column = np.array(column, dtype=object if max(map(abs, column), default=0) >= 2**63 else None)
+            data = column
     if type(column) is not np.ndarray or column.dtype.kind not in "biuMm" or column.shape[1:] not in ((), (1,)):
         return read_table(data, argument)
     names, codes = np.unique(column.ravel(), return_inverse=True)
@@ -95,11 +96,16 @@ def read_clusters(data: Any) -> Table | None:
     return table
 
 
+def cluster_codes(data: Dataset) -> Tensor | None:
+    return data.extras["clusters"].groups() if "clusters" in data.extras else None
+
+
 def read_environments(
     X: Any, response: tuple[str, Any], environments: Any, missing: str, device: Device, **extras: Any
 ) -> tuple[Dataset, Labels]:
     """The data of a fit across environments, which stand in for its instruments. ``response`` is name and data."""
     required = {"X": X, response[0]: response[1], "environments": read_labels(environments, "environments")}
+    extras["clusters"] = read_clusters(extras.get("clusters"))
     tables, dropped = read_fit_rows(required, extras, missing, device)
     require_no_identifier(tables["X"])
     labels = Labels.of(tables["environments"])
@@ -116,6 +122,13 @@ def read_environments(
         )
     others = {name: tables[name] for name in extras if name in tables}
     data = Dataset(tables["X"], response_column(tables[response[0]]), tables["environments"], None, dropped, others)
+    if (clusters := cluster_codes(data)) is not None:
+        counts = zip(labels.names, (len(clusters[rows].unique()) for rows in labels.rows()), strict=True)
+        if small := [name for name, count in counts if count < MIN_ENVIRONMENT_ROWS]:
+            raise ValueError(
+                f"Too few clusters: environments {listed(small)} have fewer than {MIN_ENVIRONMENT_ROWS} each, so a "
+                "change there cannot be told from a cluster's own noise. Merge environments, or use finer clusters."
+            )
     return data, labels
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,10 @@ class Timeline:
     """Positions in ``labels``."""
     labels: tuple[Hashable, ...]
     clock: Clock | None
+    times: np.ndarray
+    """As given, or those of an index that counts the rows, or else each row's place in its series."""
+    is_placed: bool
+    """Whether the times say where the series starts."""
 
     @classmethod
     def read(cls, tables: Mapping[str, Table], time: Any, series: Any, clock: Clock | None = None) -> Timeline:
@@ -72,7 +76,23 @@ class Timeline:
             _refuse(same_series & (steps == 0), rows, f"{argument} has times under a step ({clock}) apart", _UNEVEN)
         codes = codes[rows]
         steps[np.diff(codes) != 0] = _FAR
-        return cls(rows, np.cumsum(np.append(0, steps))[: len(rows)], codes, labels, clock)
+        ticks, is_counted = np.cumsum(np.append(0, steps))[: len(rows)], index is not None and len(labels) == 1
+        if time is not None:
+            return cls(rows, ticks, codes, labels, clock, times[rows], is_placed=True)
+        start = index[0] if is_counted else 0
+        return cls(rows, ticks, codes, labels, clock, start + ticks - ticks[np.searchsorted(codes, codes)], is_counted)
+
+    def behind(self, lag: int) -> np.ndarray:
+        """For each row, the position of the one so many steps before it, or -1 if that is missing."""
+        found = np.searchsorted(self.ticks, self.ticks - lag)
+        return np.where(self.ticks[found] == self.ticks - lag, found, -1)
+
+    def has_lags(self, lags: Collection[int]) -> np.ndarray:
+        """For the rows from number ``max(lags)`` on: whether the rows at these lags are there."""
+        depth = max(lags)
+        if len({0, *lags}) > depth:
+            return self.has_past(depth)
+        return np.all([self.behind(lag)[depth:] >= 0 for lag in lags], axis=0)
 
     def has_past(self, depth: int) -> np.ndarray:
         """For the rows from number ``depth`` on: whether the ``depth`` steps before are all there."""
@@ -146,7 +166,6 @@ def read_series(
         if like:  # a fitted category keeps its column, even if no row has it
             tables = {name: table.conform(like[name]) for name, table in tables.items()}
         place = kept.long().cpu().numpy()
-        timeline = replace(
-            timeline, rows=timeline.rows[place], ticks=timeline.ticks[place], series=timeline.series[place]
-        )
+        by_row = {name: getattr(timeline, name)[place] for name in ("rows", "ticks", "series", "times")}
+        timeline = replace(timeline, **by_row)
     return tables, timeline, dropped

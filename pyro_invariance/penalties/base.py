@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from pyro_invariance.inputs.containers import read_table
+from pyro_invariance.inputs.containers import common_index, index_of, read_table, require_one_index
 from pyro_invariance.inputs.dataset import read_fit_rows, read_rows, require_varying_instruments
 from pyro_invariance.inputs.labels import read_clusters
 from pyro_invariance.inputs.seeding import permutations
@@ -66,6 +67,11 @@ class Penalty(nn.Module):
     def has_sums(self) -> bool:
         return type(self).sums is not Penalty.sums
 
+    @property
+    def may_draw(self) -> bool:
+        """Whether a Trainer must seed it."""
+        return True
+
     def bind(self, instruments: Any, controls: Any = None, *, clusters: Any = None) -> BoundPenalty:
         """Prepare the instruments once, for many residuals of the same rows."""
         if clusters is not None:
@@ -89,6 +95,7 @@ def read_instruments(instruments: Any, controls: Any, clusters: Any = None) -> t
     optional = {"controls": controls, "clusters": read_clusters(clusters)}
     tables, _ = read_fit_rows({"instruments": instruments}, optional, None, None)
     require_varying_instruments(tables["instruments"])
+    tables["instruments"] = replace(tables["instruments"], index=common_index(list(tables.values()), list(tables)))
     streams = {name: Stream.whole(table) for name, table in tables.items()}
     return streams["instruments"], streams.get("controls"), streams.get("clusters")
 
@@ -99,6 +106,9 @@ class BoundPenalty(nn.Module):
     n_moments: int | None = None
     """How many equations the penalty imposes, if that is a finite number."""
 
+    index: Any = None
+    """The pandas index of the instruments, which a residual's must match."""
+
     def __init__(self, n: int) -> None:
         super().__init__()
         self.n = n
@@ -108,10 +118,14 @@ class BoundPenalty(nn.Module):
 
         Leading dimensions, such as ELBO particles, are kept.
         """
+        index = None
         if not isinstance(residual, Tensor) or not residual.is_floating_point():
-            residual = read_table(residual, "residual").values
+            index, residual = index_of(residual), read_table(residual, "residual").values
         if rows is not None:
             rows = self._row_numbers(rows, residual.device)
+        if index is not None and self.index is not None:
+            own = self.index if rows is None else self.index[rows.cpu().numpy()]
+            require_one_index({"instruments": own, "residual": index})
         residual = _rows_last(residual, self.n if rows is None else len(rows))
         if residual.ndim == 1:
             return self.value(residual, rows).to(residual.dtype)
@@ -130,6 +144,7 @@ class BoundPenalty(nn.Module):
                 f"residual must be one numeric column of {self.n} rows, like the instruments, "
                 f"but has shape {tuple(table.values.shape)}."
             )
+        require_one_index({"instruments": self.index, "residual": table.index})
         floating = isinstance(residual, Tensor) and residual.is_floating_point()
         return table.values.detach()[:, 0].to(residual.dtype if floating else torch.float64)
 
@@ -186,7 +201,7 @@ class BoundForward(BoundPenalty):
 
     def __init__(self, penalty: Penalty, instruments: Stream, controls: Stream | None) -> None:
         super().__init__(n_rows(instruments.values))
-        self.penalty = penalty
+        self.penalty, self.index = penalty, instruments.sample.index
         basis = None if controls is None else orthonormal_basis(controls.design())
         adjusted = project_out(instruments.design(), basis)
         if penalty.has_sums and isinstance(adjusted, LazyRows):

@@ -31,12 +31,16 @@ class FeaturePenalty(Penalty):
         """Unless a subclass has a ``forward`` of its own, which needs whole columns."""
         return type(self).forward is FeaturePenalty.forward
 
+    @property
+    def may_draw(self) -> bool:
+        return not self.has_sums
+
     def forward(self, residual: Tensor, instruments: Any, controls: Any = None) -> Tensor:
         """The penalty. This factors the instruments at each call; in a loop, :meth:`bind` them first."""
-        return self._bind(*read_instruments(instruments, controls), None)(residual)
+        return self._built_in(*read_instruments(instruments, controls), None)(residual)
 
     def test(self, residual: Any, instruments: Any, controls: Any = None, *, clusters: Any = None) -> InvarianceTest:
-        return self._bind(*read_instruments(instruments, controls, clusters), None).test(residual)
+        return self._built_in(*read_instruments(instruments, controls, clusters), None).test(residual)
 
     def bind(
         self, instruments: Any, controls: Any = None, *, clusters: Any = None, residual_scale: Any = None
@@ -56,9 +60,16 @@ class FeaturePenalty(Penalty):
         """
         scale = None if residual_scale is None else require_number("residual_scale", residual_scale)
         instruments, controls, clusters = read_instruments(instruments, controls, clusters)
-        bound = self._bind(instruments, controls, clusters, scale)
+        bound = self._built_in(instruments, controls, clusters, scale)
         is_built_in = self.has_sums and type(self).test is FeaturePenalty.test
         return bound if is_built_in else _BoundSubclass(self, instruments, controls, bound)
+
+    def _built_in(
+        self, instruments: Stream, controls: Stream | None, clusters: Stream | None, scale: float | None
+    ) -> BoundFeatures:
+        bound = self._bind(instruments, controls, clusters, scale)
+        bound.index = instruments.sample.index
+        return bound
 
     def _bind(
         self, instruments: Stream, controls: Stream | None, clusters: Stream | None, scale: float | None

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -52,6 +54,7 @@ class Shards:
         """Every process's value, by rank. Tensors arrive on the device of this process's own."""
         if self.group is None:
             return [value]
+        _roll_call(self.group)
         parts: list[Any] = [None] * dist.get_world_size(self.group)
         dist.all_gather_object(parts, value.cpu().clone() if isinstance(value, Tensor) else value, self.group)
         return [part.to(value.device) for part in parts] if isinstance(value, Tensor) else parts
@@ -68,16 +71,57 @@ class Shards:
             values = values[torch.as_tensor(chosen[(chosen >= 0) & (chosen < len(values))], device=values.device)]
         return torch.cat(self.gather(values.double()))
 
+    def share(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite these tensors with the first process's."""
+        if self.group is None:
+            return
+        if len(set(self.gather(tuple(tensor.shape for tensor in tensors)))) > 1:
+            raise ValueError("The processes passed models of different sizes. Build the same one in each.")
+        with torch.no_grad():
+            for tensor, first in zip(tensors, self.first([tensor.detach().cpu() for tensor in tensors]), strict=True):
+                tensor.copy_(first)
+
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """An error on one process is raised on all, so that none waits for it. The body must not communicate."""
+        """An error in one process is raised in all, so that none waits for it. This must enclose every exchange."""
+        if self.group is None:
+            yield
+            return
         try:
             yield
-        except Exception as error:
-            self.gather(f"{type(error).__name__}: {error}")
+        except FailedElsewhere:
             raise
-        if failures := [(rank, message) for rank, message in enumerate(self.gather("")) if message]:
-            raise ValueError("The process of rank {} failed with {}".format(*failures[0]))
+        except BaseException as error:
+            with suppress(FailedElsewhere):
+                _roll_call(self.group, f"{type(error).__name__}: {error}")
+            raise
+        _roll_call(self.group)
+
+
+class FailedElsewhere(ValueError):
+    """Another process of the group has raised an error."""
+
+
+def _roll_call(group: Any, failure: str = "") -> None:
+    """Precedes every exchange. A process that fails cannot know which one the others have reached, but joins this."""
+    count = torch.tensor([int(bool(failure))], device="cuda" if dist.get_backend(group) == "nccl" else "cpu")
+    dist.all_reduce(count, group=group)
+    if count:
+        failures: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(failures, failure, group)
+        rank = next(rank for rank, message in enumerate(failures) if message)
+        raise FailedElsewhere(f"The process of rank {rank} failed with {failures[rank]}")
+
+
+def collective(fit: Callable[P, T]) -> Callable[P, T]:
+    """For a method that takes ``process_group=``: all its processes fail together."""
+
+    @wraps(fit)
+    def wrapped(*arguments: P.args, **options: P.kwargs) -> T:
+        with Shards(options.get("process_group")).failing_together():
+            return fit(*arguments, **options)
+
+    return wrapped
 
 
 ALONE = Shards()
@@ -87,6 +131,7 @@ class _AllSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
         ctx.group, whole = group, part.clone(memory_format=torch.contiguous_format)
+        _roll_call(group)
         dist.all_reduce(whole, group=group)
         return whole
 

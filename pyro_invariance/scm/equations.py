@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
-import pyro
 import torch
 from pyro.ops.provenance import detach_provenance, get_provenance, track_provenance
 from torch import Tensor
 
-from pyro_invariance.inputs.seeding import seeded
 from pyro_invariance.scm.handlers import Clamp, Probe
 from pyro_invariance.scm.program import Program
 from pyro_invariance.scm.pyro_internals import mark_in_place
+
+_SITES_PER_RUN = 64
 
 
 class Equations:
@@ -27,8 +28,8 @@ class Equations:
     def recorded(self) -> dict[str, Tensor]:
         """A few simulated rows of every site."""
         probe = Probe()
-        with seeded(0), torch.no_grad():
-            self.program.run(self.n, probe)
+        with torch.no_grad():
+            self.program.run(self.n, probe, seed=0)
         sites = self.program.sites
         return {name: sites[name].from_model(site["value"], self.n) for name, site in probe.messages.items()}
 
@@ -38,6 +39,7 @@ class Equations:
         seen: Callable[[Any], None] | None = None,
         seed: int = 0,
         at: Mapping[str, Tensor] | None = None,
+        copies: int = 1,
     ) -> dict[str, Tensor]:
         """What each equation makes of the inputs: its value, or its density at the recorded one (or `at`)."""
         outputs = {}
@@ -50,8 +52,8 @@ class Equations:
             outputs[site.name] = msg["value"] if site.deterministic else msg["fn"].log_prob(recorded)
             return site.to_model(inputs[site.name])
 
-        with seeded(seed), torch.enable_grad(), pyro.validation_enabled(False):
-            self.program.run(self.n, Clamp(choose))
+        with torch.enable_grad():
+            self.program.run(copies * self.n, Clamp(choose), seed=seed, validate=False)
         return outputs
 
     @cached_property
@@ -72,12 +74,29 @@ class Equations:
         """The sites whose values make a difference to each equation, and the equations that can be trained."""
         baseline = self._outputs(self.recorded)
         sources: dict[str, set[str]] = {name: set() for name in baseline}
+        names = [name for name, site in self.program.sites.items() if site.row_axis is not None]
+        # A run costs about the same for any few rows, so a large model changes many sites at once, in separate rows.
+        size = _SITES_PER_RUN if len(names) > _SITES_PER_RUN / 2 and self._mixing_rows is None else 1
+        copied = self._copies(size, ())
+        unchanged = baseline if size == 1 else self._outputs(copied, at=copied, copies=size)
+        for changed in (names[start : start + size] for start in range(0, len(names), size)):
+            for child, output in self._outputs(self._copies(size, changed), at=copied, copies=size).items():
+                axis, differs = self.program.sites[child].row_axis, ~_close(output, unchanged[child])
+                flags = (differs if axis is None else differs.movedim(axis, 0)).reshape(1 if axis is None else size, -1)
+                sources[child].update(compress(changed, flags.any(1).tolist()))
+        return sources, {name for name, output in baseline.items() if output.requires_grad}
+
+    def _copies(self, count: int, changed: Sequence[str]) -> dict[str, Tensor]:
+        """The recorded rows several times over. In the k-th copy, the k-th changed site has its rows rotated."""
+        copies = {}
         for name, value in self.recorded.items():
             if self.program.sites[name].row_axis is not None:
-                for child, output in self._outputs({**self.recorded, name: value.roll(1, 0)}).items():
-                    if not _same(output, baseline[child]):
-                        sources[child].add(name)
-        return sources, {name for name, output in baseline.items() if output.requires_grad}
+                value = value.expand(count, *value.shape).clone()
+                if name in changed:
+                    value[changed.index(name)] = self.recorded[name].roll(1, 0)
+                value = value.flatten(end_dim=1)
+            copies[name] = value
+        return copies
 
     @cached_property
     def parents(self) -> dict[str, tuple[str, ...]]:
@@ -99,8 +118,9 @@ class Equations:
             if parent not in felt[child] and child not in trainable and parent in varied
         ]
 
-    def require_separate_rows(self) -> None:
-        """Refuse a one-row model that, run on many rows at once, sums or indexes across them."""
+    @cached_property
+    def _mixing_rows(self) -> str | None:
+        """The first site whose last row depends on other rows."""
         sites, kept = self.program.sites, self.n - 1
         others_changed = {
             name: value if sites[name].row_axis is None else torch.cat([value[1:kept], value[1:2], value[kept:]])
@@ -108,15 +128,21 @@ class Equations:
         }
         before, after = self._outputs(self.recorded), self._outputs(others_changed)
         for name, site in sites.items():
-            if site.row_axis is None:
-                same = _same(before[name], after[name])
-            else:
-                same = _same(before[name].select(site.row_axis, kept), after[name].select(site.row_axis, kept))
-            if not same:
-                raise ValueError(
-                    f"Site {name!r} depends on other rows once the model runs for many rows at once. Reduce "
-                    "and index from the right: x.sum(-1) and x[..., 0], not x.sum() and x[0]."
-                )
+            pair = [
+                part[name] if site.row_axis is None else part[name].select(site.row_axis, kept)
+                for part in (before, after)
+            ]
+            if not _same(*pair):
+                return name
+        return None
+
+    def require_separate_rows(self) -> None:
+        """Refuse a one-row model that, run on many rows at once, sums or indexes across them."""
+        if self._mixing_rows is not None:
+            raise ValueError(
+                f"Site {self._mixing_rows!r} depends on other rows once the model runs for many rows at once. Reduce "
+                "and index from the right: x.sum(-1) and x[..., 0], not x.sum() and x[0]."
+            )
 
     def require_noise_per_row(self) -> None:
         """Refuse a one-row model that draws a number behind Pyro's back, which all rows would share."""
@@ -152,5 +178,9 @@ class Equations:
             )
 
 
+def _close(first: Tensor, second: Tensor) -> Tensor:
+    return torch.isclose(first, second, rtol=1e-5, atol=1e-6, equal_nan=True)
+
+
 def _same(first: Tensor, second: Tensor) -> bool:
-    return torch.allclose(first, second, rtol=1e-5, atol=1e-6, equal_nan=True)
+    return bool(_close(first, second).all())

@@ -11,8 +11,14 @@ from pyro.poutine.do_messenger import DoMessenger
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from pyro_invariance.inputs.seeding import derive_seed, reseed_torch
-from pyro_invariance.scm.pyro_internals import active_dos, intervening_do, is_deterministic, is_variable
+from pyro_invariance.inputs.seeding import derive_seed, seeded
+from pyro_invariance.scm.pyro_internals import (
+    active_chirho_dos,
+    active_dos,
+    intervening_do,
+    is_deterministic,
+    is_variable,
+)
 
 
 class SiteHandler(Messenger):
@@ -63,8 +69,13 @@ def draw_natural_value(msg: Any, seed: int) -> None:
             f"Site {msg['name']!r} is replayed from an earlier trace, so it could not react to an "
             "intervention. Replay only sites outside the row plate, and share noise through seed=."
         )
-    reseed_torch(derive_seed(seed, msg["name"]))
-    msg.update(value=msg["fn"](*msg["args"], **msg["kwargs"]), done=True, is_observed=False)
+    with seeded(derive_seed(seed, msg["name"])):
+        natural = msg["fn"](*msg["args"], **msg["kwargs"])
+    msg.update(value=natural, done=True, is_observed=False)
+    if any(msg["name"] in do.actions for do in active_chirho_dos()):  # it leaves a constant without rows
+        msg["continuation"] = lambda site: site.update(
+            value=torch.as_tensor(site["value"]).to(natural).expand_as(natural)
+        )
 
 
 class Probe(SiteHandler):
@@ -73,10 +84,13 @@ class Probe(SiteHandler):
     def __init__(self) -> None:
         super().__init__()
         self.do_targets: dict[str, Any] = {}
+        self.chirho_actions: dict[str, Any] = {}
 
     def visit(self, msg: Any) -> None:
         for do in active_dos():
             self.do_targets.update(self._own_data.get(do, do.data))
+        for do in active_chirho_dos():
+            self.chirho_actions.update(do.actions)
         draw_natural_value(msg, 0)
         if intervening_do(msg):
             self.force(msg, msg["value"])

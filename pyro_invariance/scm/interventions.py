@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_invariance.inputs.seeding import derive_seed, seeded
+from pyro_invariance.inputs.seeding import derive_seed, numpy_and_python_seeded, seeded
 from pyro_invariance.inputs.settings import as_names
 from pyro_invariance.scm.handlers import SiteHandler, draw_natural_value
 from pyro_invariance.scm.program import Program
-from pyro_invariance.scm.pyro_internals import intervening_do
+from pyro_invariance.scm.pyro_internals import intervening_do, is_reparameterised
 
 Interventions = Mapping[str, Sequence[Any]]
 """For each site, the interventions made on it, oldest first."""
@@ -41,6 +41,10 @@ class Mechanism:
 
 def is_shift(intervention: Any) -> bool:
     return callable(intervention) and not isinstance(intervention, Distribution)
+
+
+def _is_function(intervention: Any) -> bool:
+    return is_shift(intervention) or isinstance(intervention, Mechanism)
 
 
 def as_numbers(name: str, value: Any, device: torch.device) -> Tensor:
@@ -68,8 +72,8 @@ class Simulation(SiteHandler):
         self.do = pyro.poutine.do(data=self.imposed)
 
     def run(self) -> dict[str, Tensor]:
-        with seeded(derive_seed(self.seed)), torch.no_grad():
-            self.program.run(self.n, self.do, self)
+        with torch.no_grad():
+            self.program.run(self.n, self.do, self, seed=derive_seed(self.seed))
         if changed := self.messages.keys() ^ self.program.sites.keys():
             raise ValueError(f"Site {changed.pop()!r} exists only in some runs. Keep the sites fixed.")
         return {name: self.value(name) for name in self.messages}
@@ -90,11 +94,12 @@ class Simulation(SiteHandler):
         if not steps or name not in self.program.sites:
             return
         site, value = self.program.sites[name], self.value(name)
-        with seeded(derive_seed(self.seed, name, "do")):
+        seed, runs_users_code = derive_seed(self.seed, name, "do"), any(map(_is_function, steps))
+        with seeded(seed), numpy_and_python_seeded(seed) if runs_users_code else nullcontext():
             for intervention in steps:
                 value = apply_intervention(name, intervention, value, self.value)
-        if own_do:
-            # Two poutine.do on one site recurse forever, so the model's own carries the value.
+        if own_do or is_reparameterised(msg):
+            # Two poutine.do on one site recurse forever, and one would have the site reparameterised twice.
             self.force(msg, site.to_model(value))
         else:
             self.imposed[name] = site.to_model(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,10 @@ from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, as_names, require_count, require_known
 from pyro_invariance.scm.equations import Equations
 from pyro_invariance.scm.graph import Graph, read_graph
-from pyro_invariance.scm.handlers import copy_parameters
+from pyro_invariance.scm.handlers import SiteHandler, copy_parameters
 from pyro_invariance.scm.interventions import Mechanism, Simulation, as_numbers, is_shift
 from pyro_invariance.scm.program import Program
+from pyro_invariance.scm.pyro_internals import enclosing_interventions, without_chirho_dos
 from pyro_invariance.scm.risk import Risk, mean_loss, predict_rows
 
 
@@ -28,7 +30,7 @@ class SCM:
     Parameters
     ----------
     model : callable
-        A function or ``PyroModule``, possibly wrapped in ``poutine.do``. It either takes no argument and
+        A function or ``PyroModule``, possibly wrapped in Pyro's or ChiRho's ``do``. It either takes no argument and
         describes one row, or takes the number of rows and has its own plate. Observations (``obs=``,
         ``poutine.condition``) are ignored: every site is drawn from its equation.
     hidden : names
@@ -65,11 +67,12 @@ class SCM:
         device: Device = None,
     ) -> None:
         given = ParamStoreDict() if params is None else params
+        model, actions = without_chirho_dos(model)
         self.program = Program(model, device, copy_parameters(given.get_state(), list(given.keys())))
         self.equations = Equations(self.program)
         self.hidden = tuple(as_names(hidden))
         self.interventions: dict[str, tuple[Any, ...]] = {}
-        self.intervened = frozenset(self.program.own_targets)
+        self.intervened = frozenset([*self.program.own_targets, *self.program.chirho_actions])
         """The sites that were intervened on, by any route."""
         require_known("hidden", self.hidden, self.sites)
         self.given_graph = read_graph({**_declared_graph(model), **(graph or {})}, self.sites)
@@ -78,6 +81,8 @@ class SCM:
         if self.program.one_row:
             self.equations.require_separate_rows()
             self.equations.require_noise_per_row()
+        for interventions in actions:
+            vars(self).update(vars(self.do(interventions)))
 
     @property
     def model(self) -> Callable[..., Any]:
@@ -105,6 +110,7 @@ class SCM:
         """A traced graph of the bare model, after the corrections given and the interventions made."""
         graph = {name: tuple(parents) for name, parents in traced.items()}
         graph |= self.given_graph | dict.fromkeys(self.program.own_targets, ())
+        graph |= {name: () for name, action in self.program.chirho_actions.items() if not callable(action)}
         for name, steps in self.interventions.items():
             for step in steps:
                 if not is_shift(step):
@@ -115,11 +121,11 @@ class SCM:
         """Draw n independent rows, as ``{site: tensor of shape (n, *event)}``.
 
         An intervened site holds the value that its children saw. With the same seed, every site has the
-        same noise under every intervention. No seed means fresh randomness; global generators are neither
-        read nor advanced.
+        same noise under every intervention. Without one, the seed is drawn from PyTorch's generator, which
+        ``pyro.set_rng_seed`` seeds. A ``poutine.do`` around this call acts as :meth:`do` does.
         """
-        n = require_count("n", n)
-        values = Simulation(self.program, self.interventions, n, resolve_seed(seed)).run()
+        n, world = require_count("n", n), reduce(SCM.do, _imposed_from_outside(self), self)
+        values = Simulation(world.program, world.interventions, n, resolve_seed(seed)).run()
         return {
             name: value.expand(n, *value.shape).clone() if self.program.sites[name].row_axis is None else value
             for name, value in values.items()
@@ -230,6 +236,14 @@ class SCM:
 def require_scm(scm: Any) -> None:
     if not isinstance(scm, SCM):
         raise ValueError(f"scm must be an SCM, but got {scm!r}. Wrap the model: SCM(model, hidden=[...]).")
+    if imposed := [name for interventions in _imposed_from_outside(scm) for name in interventions]:
+        raise ValueError(f"A do handler around this call sets {imposed[0]!r}. Pass scm.do({{...}}) in its place.")
+
+
+def _imposed_from_outside(scm: SCM) -> list[dict[str, Any]]:
+    """What the ``do`` handlers around the caller set. Other names may be sites of an enclosing program."""
+    dos = enclosing_interventions(SiteHandler)
+    return [{name: value for name, value in do.items() if name in scm.program.sites} for do in dos]
 
 
 def _declared_graph(model: Any) -> Graph:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from itertools import chain
 from typing import Any
 
 import pyro
 import torch
 from pyro.poutine.messenger import Messenger
-from torch import nn
+from torch import Tensor, nn
 
-from pyro_invariance.inputs.seeding import seeded
+from pyro_invariance.inputs.seeding import always_draws_outside_pytorch, numpy_and_python_seeded, seeded
 from pyro_invariance.inputs.settings import Device, as_default, require_known
 from pyro_invariance.scm.handlers import OwnParameters, Probe
-from pyro_invariance.scm.pyro_internals import empty_handler_stack, module_context, without_handlers
+from pyro_invariance.scm.pyro_internals import empty_handler_stack, module_context, without_handlers, without_validation
 from pyro_invariance.scm.sites import Site
 
 # Unusual lengths, so that no dimension of the model is mistaken for the rows.
@@ -38,9 +39,9 @@ class Program:
         self.row_dim: int | None = None
         self.modules: list[nn.Module] = []
         self.store = store
+        self.draws_outside_pytorch = False
         with _collecting_modules(self.modules):
-            if self.one_row:
-                self.row_dim = -1 - self._plate_nesting()
+            self.draws_outside_pytorch = always_draws_outside_pytorch(self._first_run)
             first, second = (self._probe(n) for n in PROBE_SIZES)
         if not first.messages or list(first.messages) != list(second.messages):
             raise ValueError(
@@ -51,17 +52,28 @@ class Program:
             name: Site.from_probes(message, second.messages[name], PROBE_SIZES)
             for name, message in first.messages.items()
         }
-        self.own_targets = first.do_targets
+        self.own_targets, self.chirho_actions = first.do_targets, first.chirho_actions
+        require_known("ChiRho's do", self.chirho_actions, list(self.sites))
         require_known("poutine.do", self.own_targets, list(self.sites))
         if empty := [name for name, value in self.own_targets.items() if value is None]:
             raise ValueError(f"poutine.do sets {empty[0]!r} to None, which does nothing. Give a value.")
         if all(site.row_axis is None for site in self.sites.values()):
             raise ValueError("No site of the model has n rows. Put the sites inside pyro.plate('rows', n).")
 
-    def run(self, n: int, *handlers: Messenger) -> None:
-        """Run the model under the handlers, the last innermost."""
+    def tensors(self) -> list[Tensor]:
+        """All that the model has of parameters and buffers, trained or not."""
+        of_modules = (module.state_dict(keep_vars=True).values() for module in self.modules)
+        found = chain(self.store["params"].values(), *of_modules)
+        return list({id(value): value for value in found if isinstance(value, Tensor)}.values())
+
+    def run(self, n: int, *handlers: Messenger, seed: int | None = None, validate: bool = True) -> None:
+        """Run the model under the handlers, the last innermost. Without a seed, it must draw nothing."""
         with ExitStack() as stack:
             stack.enter_context(empty_handler_stack())
+            if seed is not None:
+                stack.enter_context(seeded(seed))
+                stack.enter_context(numpy_and_python_seeded(seed) if self.draws_outside_pytorch else nullcontext())
+            stack.enter_context(nullcontext() if validate else without_validation())
             store = pyro.get_param_store()
             own_parameters = OwnParameters(store.get_state())
             stack.enter_context(store.scope(self.store))
@@ -74,12 +86,19 @@ class Program:
             with suppress(StopRun), module_context(self.model):
                 self.model() if self.one_row else self.model(n)
 
+    def _first_run(self) -> None:
+        if self.one_row:
+            self.row_dim = None
+            self.row_dim = -1 - self._plate_nesting()
+        else:
+            self._probe(PROBE_SIZES[0])
+
     def _plate_nesting(self) -> int:
         """How many dimensions a one-row model's own plates take; the rows go to their left."""
         probe = Probe()
         # A model written for a batch may fail on a lone row; a real fault recurs in the next run.
-        with suppress(Exception), seeded(0), torch.no_grad():
-            self.run(1, probe)
+        with suppress(Exception), torch.no_grad():
+            self.run(1, probe, seed=0)
         plates = [{f for f in site["cond_indep_stack"] if f.vectorized} for site in probe.messages.values()]
         if len(plates) > 1 and (shared := set.intersection(*plates)):
             raise ValueError(
@@ -91,9 +110,16 @@ class Program:
     def _probe(self, n: int) -> Probe:
         probe = Probe()
         try:
-            with seeded(0), torch.no_grad():
-                self.run(n, probe)
-        except (RuntimeError, ValueError, IndexError) as error:
+            with torch.no_grad():
+                self.run(n, probe, seed=0)
+        except (RuntimeError, ValueError, IndexError, TypeError, AttributeError) as error:
+            if not self.one_row and isinstance(error, TypeError | AttributeError):
+                name = _first_argument(self.model).name
+                raise ValueError(
+                    f"The model failed when given the number of rows, {n}, as its argument {name!r}: {error}\nAn SCM "
+                    f"simulates every variable, so it takes no data. Draw {name!r} with pyro.sample, and bind any "
+                    "settings with functools.partial."
+                ) from error
             raise ValueError(
                 f"The model failed when run for {n} rows at once: {error}\nEach site holds all rows, so index "
                 "from the right (x[..., 0]), branch with torch.where, give a network's (n, 1) output "
@@ -107,11 +133,16 @@ def _resolve_device(device: Device) -> torch.device:
     return torch.device("cpu") if resolved.type == "meta" else resolved  # "meta" holds no values to sample
 
 
+def _first_argument(model: Callable[..., Any]) -> Any:
+    inner = without_handlers(model)
+    return next(
+        iter(inspect.signature(inner.forward if isinstance(inner, nn.Module) else inner).parameters.values()), None
+    )
+
+
 def _takes_row_count(model: Callable[..., Any]) -> bool:
     """Whether the first argument is required, or by its name a number of rows."""
-    inner = without_handlers(model)
-    parameters = inspect.signature(inner.forward if isinstance(inner, nn.Module) else inner).parameters
-    first = next(iter(parameters.values()), None)
+    first = _first_argument(model)
     if first is None or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
         return False
     noun = first.name.lower().removeprefix("num_").removeprefix("n_")

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import pyro
 import torch
 from torch import Tensor, nn
 from torch.distributions import transform_to
@@ -20,6 +19,7 @@ from pyro_invariance.scm.handlers import Clamp
 from pyro_invariance.scm.interventions import Simulation
 from pyro_invariance.scm.model import SCM
 from pyro_invariance.scm.program import StopRun
+from pyro_invariance.scm.trainable import Uses, differ, gradient_of, trainable_entries
 
 _ROWS_FOR_HIDDEN_MEAN = 2**15
 
@@ -49,17 +49,19 @@ class StructuralFunction(nn.Module):
             if sites[name].deterministic and (name not in known or (implied and self._is_learnt(name, earlier))):
                 self.recomputed.add(name)
         self.rest = {name: self._resting_value(name) for name in earlier if name not in self.recomputed}
-        self.trained = _leaves(self._mean(self._recorded_rows(), len(self.recorded[response])))
-        if not self.trained:
+        self.leaves = _leaves(self._mean(self._recorded_rows(), len(self.recorded[response])))
+        if not self.leaves:
             raise ValueError(
                 f"The mean of {response!r} has no learnable parameters. Use a pyro.param or an nn.Module in its "
                 "equation, and leave out of the data any deterministic site that holds their output."
             )
-        with self._jittered():
+        with self._jittered(), torch.no_grad():
             parents = self._parents()
             hidden = [name for name in parents if name not in known]
             self._require_confounders(scm, hidden, known)
             self._require_additive(hidden)
+        with self._jittered():
+            self._choose_trained(scm, hidden)
         self.predictors = [name for name in parents if name in known and name not in controls]
         self.controls = [name for name in controls if name in parents]
         self.offset = self._hidden_mean(hidden)
@@ -87,7 +89,7 @@ class StructuralFunction(nn.Module):
 
     def freeze(self) -> None:
         """Keep answering with the present parameters, whatever later happens to the model's."""
-        self.fitted = [parameter.detach().clone() for parameter in self.trained]
+        self.fitted = [parameter.detach().clone() for parameter in self.leaves]
 
     def named_values(self) -> dict[str, Tensor]:
         """The trained parameters under their Pyro names, or else their names in the module that has them."""
@@ -118,8 +120,7 @@ class StructuralFunction(nn.Module):
             value = values[site.name] if site.name in values else self.rest[site.name].expand(site.user_shape(n))
             return site.to_model(value)
 
-        with pyro.validation_enabled(False):
-            self.program.run(n, Clamp(choose))
+        self.program.run(n, Clamp(choose), validate=False)
         return found[0] if of else found[0].reshape(n)
 
     def _is_learnt(self, name: str, earlier: Sequence[str]) -> bool:
@@ -191,6 +192,24 @@ class StructuralFunction(nn.Module):
                 "no residual is free of the observed parents. Write the mean as f(observed) + g(hidden)."
             )
 
+    def _choose_trained(self, scm: SCM, hidden: Sequence[str]) -> None:
+        """Set ``trained``, and ``is_free`` if only some of those tensors' entries may change."""
+        rows, n = self._recorded_rows(), len(self.recorded[self.response])
+        observed = [name for name in rows if name not in hidden and rows[name].shape[:1] == (n,)]
+        means = [self._mean(rows | {name: self._varied(name) for name in some}, n) for some in ((), observed, hidden)]
+        plain, *varied = (gradient_of(mean, self.leaves) for mean in means)
+        by_observed, by_hidden = (differ(plain, gradient) for gradient in varied)
+        uses, sizes = Uses.of(scm.equations, self.response, scm.hidden, self.leaves), [p.numel() for p in self.leaves]
+        is_free = trainable_entries(uses, by_observed, by_hidden, sizes, self.response)
+        if not is_free.any():
+            raise ValueError(
+                f"The mean of {self.response!r} has no learnable parameters of its own: all belong to its hidden "
+                "parents, its noise or another equation. Give the effect of its observed parents some."
+            )
+        kept = [(leaf, flags) for leaf, flags in zip(self.leaves, is_free.split(sizes), strict=True) if flags.any()]
+        self.trained, flags = [leaf for leaf, _ in kept], torch.cat([flags for _, flags in kept])
+        self.is_free, self.n_kept = None if flags.all() else flags, int((~is_free).sum())
+
     def _hidden_mean(self, hidden: Sequence[str]) -> float:
         """What the hidden parents add on average, beyond what they add at rest."""
         if not hidden:
@@ -205,16 +224,14 @@ class StructuralFunction(nn.Module):
     @contextmanager
     def _jittered(self) -> Iterator[None]:
         """Parameters that start at zero would hide parents and interactions."""
-        with (
-            seeded(0),
-            torch.no_grad(),
-            self._holding([p + 0.1 + 0.2 * torch.rand_like(p) for p in self.trained]),
-        ):
+        with seeded(0):
+            values = [p.detach() + torch.empty_like(p).uniform_(0.1, 0.3) for p in self.leaves]
+        with self._holding(values):
             yield
 
     @contextmanager
     def _holding(self, values: Sequence[Tensor] | None) -> Iterator[None]:
-        swapped = [] if values is None else list(zip(self.trained, values, [p.data for p in self.trained], strict=True))
+        swapped = [] if values is None else list(zip(self.leaves, values, [p.data for p in self.leaves], strict=True))
         for parameter, value, _ in swapped:
             parameter.data = value
         try:

@@ -20,11 +20,15 @@ _ALL_SPLINES = 128
 """Shared among the columns, since the cost grows with the square of their number."""
 
 
-def standardiser(columns: Tensor) -> Transform:
+class Standardiser:
     """The map that gives these rows mean zero and variance one. Constant columns become zero."""
-    centre = columns.mean(0)
-    factors = (columns - centre).square().mean(0).rsqrt().masked_fill(constant_columns(columns), 0)
-    return lambda rows: (rows - centre) * factors
+
+    def __init__(self, columns: Tensor) -> None:
+        self.centre = columns.mean(0)
+        self.factors = (columns - self.centre).square().mean(0).rsqrt().masked_fill(constant_columns(columns), 0)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return (rows - self.centre) * self.factors
 
 
 class AdditiveCurves:

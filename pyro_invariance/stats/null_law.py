@@ -184,7 +184,10 @@ def _skewness(sum_of_squares: float, sum_of_cubes: float) -> float:
 def permutation_test(statistic: Callable[[Tensor], Tensor], rows: Tensor, count: int, seed: int = 0) -> InvarianceTest:
     """Rank ``statistic(rows)`` among its values on shuffled rows."""
     observed = statistic(rows)
-    shuffled = torch.stack([statistic(rows[order]) for order in permutations(len(rows), count, seed, rows.device)])
+    # Filled in place: small results that were kept between the large shuffles would stop the heap from being reused.
+    shuffled = observed.new_empty(count)
+    for number, order in enumerate(permutations(len(rows), count, seed, rows.device)):
+        shuffled[number] = statistic(rows[order])
     # Pairings that tie with the observed one count against rejection, however they were rounded.
     reached = int((shuffled >= observed - 1e-9 * observed.abs()).sum())
     return InvarianceTest(float(observed), (1 + reached) / (1 + count))

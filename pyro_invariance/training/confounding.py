@@ -10,7 +10,7 @@ from torch import Tensor
 from pyro_invariance.inputs.streams import Streams
 from pyro_invariance.penalties.kernels import KernelRows, Placement
 from pyro_invariance.penalties.landmarks import Landmarks
-from pyro_invariance.stats.first_stage import AdditiveCurves, Explaining, FirstStage, standardiser, unskewing
+from pyro_invariance.stats.first_stage import AdditiveCurves, Explaining, FirstStage, Standardiser, unskewing
 from pyro_invariance.training.moved import Moved
 
 _RANK = 48  # of each group: the cost of the evidence grows with the cube of the features
@@ -31,15 +31,15 @@ class ConfoundingFeatures:
         """``with_x`` is for a function that may lack a curve in the other columns, which would act as an instrument."""
         self.moved, self.with_x, self.controls = moved, with_x, rows.controls and rows.controls.sample.schema
         X, a, *w = arguments_of(rows)
-        self.standard_moved, self.standard_others = standardiser(moved(X)), standardiser(self._others(X, *w))
+        self.standard_moved, self.standard_others = Standardiser(moved(X)), Standardiser(self._others(X, *w))
         # Causes often multiply in a skewed predictor, which makes the confounding a line in its logarithm.
         raw, others = self.standard_moved(moved(X)), self.standard_others(self._others(X, *w))
         self.logarithms = {position: log for position, column in enumerate(raw.T) if (log := unskewing(column))}
-        self.standard_x = standardiser(self._with_logarithms(X))
+        self.standard_x = Standardiser(self._with_logarithms(X))
         x = self.standard_x(self._with_logarithms(X))
 
         self.place = Placement.of(rows.instruments.sample, short_tails=True)
-        self.standard_a, self.kernel_of_a = standardiser(a[:, self.place.continuous]), _kernel(self.place(a))
+        self.standard_a, self.kernel_of_a = Standardiser(a[:, self.place.continuous]), _kernel(self.place(a))
         self.categories = [len(levels or ()) for levels in rows.instruments.sample.schema.levels]
         self.curves_of_others = AdditiveCurves(others)
         self.kernel_of_others = _kernel(_jointly(others)) if others.shape[1] > 1 else None
@@ -47,7 +47,7 @@ class ConfoundingFeatures:
         self.first_stages = [FirstStage(column, explaining) for column in x.T]
 
         v, effects = self._first_stages(x, explaining)
-        self.standard_v, self.standard_effects = standardiser(v), standardiser(effects)
+        self.standard_v, self.standard_effects = Standardiser(v), Standardiser(effects)
         self.curves_of_v = AdditiveCurves(self.standard_v(v))
         self.joint_kernel = _kernel(_jointly(torch.cat([x, self.standard_effects(effects)], 1)))
         groups = self._groups(x, explaining)

@@ -69,7 +69,8 @@ class Fit:
     path : tuple of PathPoint
         The fits made with the returned penalty, by weight.
     params : dict
-        The trained parameters by name.
+        The trained parameters by name. After :meth:`Trainer.fit` it is a state dict that makes your network predict in
+        raw units. Where no weights can do that, it has further entries, "scaling.centre" and so on.
     """
 
     model: nn.Module

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from pyro_invariance.inputs.seeding import permutations
 from pyro_invariance.penalties.base import Penalty
 from pyro_invariance.penalties.kernels import KernelRows
 from pyro_invariance.training import checks
@@ -27,9 +28,9 @@ class Holdout:
     """
 
     def __init__(
-        self, problem: Problem, solver: Solver, report: Report, start: Tensor, decays: Sequence[float]
+        self, problem: Problem, solver: Solver, report: Report, start: Tensor, decays: Sequence[float], seed: int
     ) -> None:
-        order = torch.randperm(len(problem), device="cpu").to(start.device)
+        (order,) = permutations(len(problem), 1, seed, start.device)
         self.training, self.held_out = problem.take(order[len(order) // 4 :]), problem.take(order[: len(order) // 4])
         self.solver, self.report = solver, report
         noise, trials = self.training.loss_of_constant, []

@@ -8,7 +8,7 @@ from pyro_invariance.inputs.settings import (
     Device,
     require_known,
 )
-from pyro_invariance.scm.model import SCM, require_scm
+from pyro_invariance.scm.model import SCM
 from pyro_invariance.scm.structural import StructuralFunction
 
 
@@ -16,7 +16,6 @@ def mechanism_of(
     scm: SCM, wanted: Device, available: list[str], response: str, instruments: list[str], controls: list[str]
 ) -> StructuralFunction:
     """The function to train, given the device ``wanted`` and the columns ``available``."""
-    require_scm(scm)
     device = scm.program.device
     if wanted is not None and torch.empty(0, device=wanted).device != device:
         raise ValueError(f"The SCM runs on {device}, not on {wanted}. Build it with SCM(..., device=...).")

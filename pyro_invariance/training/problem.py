@@ -25,11 +25,12 @@ INDEPENDENCE, CONDITIONAL_MEAN = HSICPenalty(), KernelMomentPenalty()
 
 
 class Parameters:
-    """Tensors that are trained together, seen as one float64 vector."""
+    """Tensors that are trained together, seen as one float64 vector. With ``is_free``, only those entries change."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.tensors = list(tensors)
+    def __init__(self, tensors: Sequence[Tensor], is_free: Tensor | None = None) -> None:
+        self.tensors, self.is_free = list(tensors), is_free
         self.sizes = [tensor.numel() for tensor in tensors]
+        self.initial = None if is_free is None else self.read()
 
     def __len__(self) -> int:
         return sum(self.sizes)
@@ -38,13 +39,24 @@ class Parameters:
         return torch.cat([tensor.detach().flatten() for tensor in self.tensors]).double()
 
     def write(self, vector: Tensor) -> None:
+        if self.is_free is not None and self.initial is not None:
+            vector = vector.where(self.is_free, self.initial)
         with torch.no_grad():
             for tensor, part in zip(self.tensors, vector.split(self.sizes), strict=True):
                 tensor.copy_(part.view(tensor.shape))
 
     def gradient(self, value: Tensor) -> Tensor:
         parts = torch.autograd.grad(value, self.tensors, materialize_grads=True)
-        return torch.cat([part.flatten() for part in parts]).double()
+        gradient = torch.cat([part.flatten() for part in parts]).double()
+        return gradient if self.is_free is None else gradient * self.is_free
+
+    def wholly_free(self) -> list[Tensor]:
+        flags = (
+            [True] * len(self.sizes)
+            if self.is_free is None
+            else [part.all() for part in self.is_free.split(self.sizes)]
+        )
+        return [tensor for tensor, flag in zip(self.tensors, flags, strict=True) if flag]
 
 
 @dataclass(frozen=True)
@@ -132,8 +144,11 @@ class Problem:
     @cached_property
     def is_network(self) -> bool:
         """Whether the function has many parameters and is not linear in them, and so may memorise rows."""
-        if len(self.parameters) <= FEW_PARAMETERS:
-            return False
+        return len(self.parameters) > FEW_PARAMETERS and not self.is_linear
+
+    @cached_property
+    def is_linear(self) -> bool:
+        """In its parameters."""
         start = self.parameters.read()
         step = torch.arange(len(start), dtype=start.dtype, device=start.device).cos() / 2
         outputs = []
@@ -142,7 +157,7 @@ class Problem:
                 self.parameters.write(point)
                 outputs.append(self.function(self.held.inputs[:256]))
         bend = (outputs[0] + outputs[1] - 2 * outputs[2]).norm()
-        return not bend <= 1e-4 * sum(output.norm() for output in outputs)
+        return bool(bend <= 1e-4 * sum(output.norm() for output in outputs))
 
     @cached_property
     def is_flexible(self) -> bool:

@@ -10,17 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from pyro_invariance.inputs.dataset import constant_columns
+from pyro_invariance.inputs.seeding import seeded
 from pyro_invariance.training.problem import Problem
+
+_ABSURD = 25
+"""Times the loss of a constant. A random start has one or two times that."""
 
 
 @contextmanager
-def standardised_layers(problem: Problem) -> Iterator[None]:
+def standardised_layers(problem: Problem, seed: int) -> Iterator[None]:
     """Standardise what enters the first linear layers and leaves the last; fold that into them afterwards.
 
     The optimiser and the weight decay then see the same problem in any units. The weights present on
-    entry are read as weights for standardised data, as an initialisation means them.
+    entry are read as weights for standardised data, as an initialisation means them. Those of an earlier fit are
+    in raw units, and can then be absurd. If so, the layers start anew.
     """
-    trained = {id(tensor) for tensor in problem.parameters.tensors}
+    trained = {id(tensor) for tensor in problem.parameters.wholly_free()}
     layers = [
         module
         for module in problem.modules
@@ -55,14 +60,20 @@ def standardised_layers(problem: Problem) -> Iterator[None]:
         for layer in outputs:
             hooks.enter_context(layer.register_forward_hook(lambda m, _, out: outputs[m][0] + outputs[m][1] * out))
         try:
+            if problem.at(before)[0] > _ABSURD * problem.loss_of_constant:
+                with seeded(seed):
+                    for layer in layers:
+                        layer.reset_parameters()
+                problem.shards.share(problem.parameters.tensors)
             yield
         except BaseException:
             problem.parameters.write(before)
             raise
-    _fold(inputs, outputs)
+    fold_scaling(inputs, outputs)
 
 
-def _fold(inputs: dict[nn.Linear, Any], outputs: dict[nn.Linear, Any]) -> None:
+def fold_scaling(inputs: dict[nn.Linear, Any], outputs: dict[nn.Linear, Any]) -> None:
+    """Make layers take and give raw units, given each one's centre and scale."""
     with torch.no_grad():
         for layer, (centre, scale) in inputs.items():
             layer.weight.div_(scale)

@@ -10,6 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from pyro_invariance.inputs.dataset import Dataset, constant_columns
 from pyro_invariance.inputs.table import listed
+from pyro_invariance.scm.pyro_internals import independent_copy
+from pyro_invariance.training.raw_units import fold_scaling
 
 
 class Head(nn.Module):
@@ -20,6 +22,13 @@ class Head(nn.Module):
         self.network, self.spread = network, spread
         self.centre = 0.0 if offset is None else float(offset)
         self.offset = 0.0 if offset is None else nn.Parameter(torch.zeros_like(offset))
+
+    def get_extra_state(self) -> Tensor:
+        """So that a state dict holds the response's units too."""
+        return torch.tensor([self.centre, self.spread], dtype=torch.float64, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.centre, self.spread = state.tolist()
 
     def forward(self, inputs: Tensor) -> Tensor:
         output = self.network(inputs)
@@ -57,7 +66,7 @@ class Regressor(nn.Module):
             pooled = design if is_dense else design.reshape(-1, 1)
             centre += pooled.mean(0)
             scale *= pooled.std(0).masked_fill(constant_columns(pooled), 1.0)
-        network = copy.deepcopy(network).to(design.device)
+        network = independent_copy(network).to(design.device)
         self.head = Head(network, float(response.std()) if standardize else 1.0, response.mean() if offset else None)
         self.row_shape = row_shape or (design.shape[1],)
         self.register_buffer("centre", centre)
@@ -93,6 +102,25 @@ class Regressor(nn.Module):
     @property
     def network(self) -> nn.Module:
         return self.head.network
+
+    def state_of_network(self, design: Tensor) -> dict[str, Tensor]:
+        """A state dict under which the bare network is this model, in raw units.
+
+        Where its outer linear layers cannot absorb the scaling, that is in extra entries, which make loading fail.
+        """
+        network, rows = copy.deepcopy(self.network), design[:256]
+        layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+        with torch.no_grad():
+            offset = self.intercept + self.head.centre + self.head.spread * self.head.offset
+            if layers and layers[0].in_features == len(self.centre) and None not in (layers[0].bias, layers[-1].bias):
+                of_inputs = self.centre.to(layers[0].weight), self.scale.to(layers[0].weight)
+                fold_scaling({layers[0]: of_inputs}, {layers[-1]: (float(offset), self.head.spread)})
+                output = network(rows.reshape(-1, *self.row_shape).to(layers[0].weight))
+                if (output.reshape(-1) - self(rows)).abs().max() <= 1e-3 * self.head.spread:
+                    return network.state_dict()
+        spread = offset.new_tensor(self.head.spread)
+        scaling = {"centre": self.centre, "scale": self.scale, "intercept": offset, "spread": spread}
+        return copy.deepcopy({**self.network.state_dict(), **{f"scaling.{name}": scaling[name] for name in scaling}})
 
     def prepare(self, inputs: Tensor) -> Tensor:
         """Raw rows as the network takes them."""

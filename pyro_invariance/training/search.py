@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.penalties.base import Penalty
-from pyro_invariance.stats.first_stage import AdditiveCurves, standardiser
+from pyro_invariance.stats.first_stage import AdditiveCurves, Standardiser
 from pyro_invariance.stats.outcomes import Status
 from pyro_invariance.training import checks
 from pyro_invariance.training.allowance import Allowance
@@ -40,8 +40,8 @@ class Outcome:
 class Search:
     """One run of a plan: the ordinary fit, then the conditional-mean fit, then the fit under independence."""
 
-    def __init__(self, problem: Problem, plan: Plan, tick: Callable[[], object]) -> None:
-        self.problem, self.plan, self.tick = problem, plan, tick
+    def __init__(self, problem: Problem, plan: Plan, tick: Callable[[], object], seed: int) -> None:
+        self.problem, self.plan, self.tick, self.seed = problem, plan, tick, seed
         self.initial = self.latest = problem.parameters.read()
         self.holdout: Holdout | None = None
         self.path: Path | None = None
@@ -96,7 +96,7 @@ class Search:
                 return rough
         elif problem.is_network:
             decays = DECAYS if isinstance(plan.decay, str) else [plan.decay]
-            self.holdout = Holdout(held, plan.solver, self._report, self.initial, decays)
+            self.holdout = Holdout(held, plan.solver, self._report, self.initial, decays, self.seed)
             rough, reason = self.holdout.ordinary, plan.table["prior"].reason
             self.plan = plan.noting("prior", f"weight decay {problem.shards.first(self.holdout.decay):.3g}", reason)
         else:
@@ -231,7 +231,7 @@ class Search:
 def _settled_without_tangents(allowance: Allowance, problem: Problem, point: Tensor) -> Allowance:
     """Curves in what the instruments move stand in for the function's own directions."""
     x = allowance.source.moved(problem.rows.predictors.sample.design())
-    x = standardiser(x)(x)
+    x = Standardiser(x)(x)
     slopes = torch.cat([x, *AdditiveCurves(x)(x)], 1).T
     zeros = torch.zeros_like(slopes[:, 0])
     linear = Linearisation(problem, allowance, problem.at(point)[1] / problem.spread, slopes, zeros.long(), zeros)

@@ -58,6 +58,9 @@ class FullBatch:
         if problem.tangents is None:
             point, values, _ = _descend(objective, point, None, remaining, tolerance, report)
             return Solution(point, len(values) <= remaining, objective)
+        if not (objective.weight or problem.is_network or problem.is_linear):
+            # From afar, an undamped step can leap onto a plateau, as where a positive parameter underflows.
+            point = _descend(objective, point, None, min(remaining, 4 * ROUND_STEPS), tolerance, report)[0]
         damping = 0.01 if problem.is_network else 0.0
         is_fitted = objective.allowance or any(getattr(module, "starts_fitted", False) for module in problem.modules)
         first_tuned = 0 if is_fitted or not tune else TUNED_ROUNDS.start
@@ -182,9 +185,10 @@ class Stepwise:
 
 def _backward(objective: Objective, rows: Tensor | None) -> Tensor:
     value = objective.value(rows)
-    tensors, shards = objective.problem.parameters.tensors, objective.problem.shards
-    for tensor, gradient in zip(tensors, torch.autograd.grad(value, tensors, materialize_grads=True), strict=True):
-        tensor.grad = shards.gradient(gradient.contiguous())
+    parameters = objective.problem.parameters
+    gradient = objective.problem.shards.gradient(parameters.gradient(value))
+    for tensor, part in zip(parameters.tensors, gradient.split(parameters.sizes), strict=True):
+        tensor.grad = part.view(tensor.shape).to(tensor.dtype)
     return value.detach()
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from pyro_invariance.inputs.containers import column_names
-from pyro_invariance.inputs.dataset import Dataset
+from pyro_invariance.inputs.dataset import Dataset, require_no_identifier
 from pyro_invariance.inputs.labels import read_clusters
 from pyro_invariance.inputs.seeding import resolve_seed, seeded
 from pyro_invariance.inputs.settings import Device, as_names, require_choice, require_count, require_number
@@ -19,7 +19,7 @@ from pyro_invariance.inputs.streams import working_sample
 from pyro_invariance.penalties.base import Penalty
 from pyro_invariance.report.progress import progress_line
 from pyro_invariance.rows.shards import Shards
-from pyro_invariance.scm.model import SCM
+from pyro_invariance.scm.model import SCM, require_scm
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.losses import LossFunction, require_loss, resolve_loss
 from pyro_invariance.training.mechanism import mechanism_of
@@ -138,15 +138,16 @@ class Trainer:
 
         Rows with the same label in ``clusters``, such as repeated measurements, may depend on each other.
         """
-        data = self.read(X, y, instruments, controls, clusters, self.device)
-        return self.fit_dataset(network, data, working_sample(data))
+        with Shards(self.process_group).failing_together():
+            data = self.read(X, y, instruments, controls, clusters, self.device)
+            return self.fit_dataset(network, data, working_sample(data))
 
     def read(self, X: Any, y: Any, instruments: Any, controls: Any, clusters: Any, device: Device) -> Dataset:
-        with Shards(self.process_group).failing_together():
-            labels = read_clusters(clusters)
-        return Dataset.read(
-            X, y, instruments, controls, missing=self.missing, device=device, group=self.process_group, clusters=labels
-        )
+        settings = {"missing": self.missing, "device": device, "group": self.process_group}
+        data = Dataset.read(X, y, instruments, controls, clusters=read_clusters(clusters), **settings)
+        if data.controls is not None:
+            require_no_identifier(data.controls, data.shards)
+        return data
 
     def fit_dataset(
         self,
@@ -156,12 +157,14 @@ class Trainer:
         features: Callable[[Tensor], Tensor] = lambda rows: rows,
     ) -> Fit:
         """:meth:`fit`, for estimators that have read their data already. The network takes ``features`` of it."""
-        with self._isolated(data.shards):
-            with data.shards.failing_together():
+        seed = data.shards.first(resolve_seed(self.seed))
+        with torch.enable_grad():
+            design = features(sample.design())
+            with seeded(seed):
                 loss = resolve_loss(self.loss, sample.response)
-                model = Regressor(network, features(sample.design()), sample, self.standardize, not loss.is_squared)
-            _take_first(list(model.parameters()), data.shards)
-            model.set_batch_norm(features(sample.design()))
+                model = Regressor(network, design, sample, self.standardize, not loss.is_squared)
+            data.shards.share([*model.parameters(), *model.buffers()])
+            model.set_batch_norm(design)
             problem = Problem.of(
                 data,
                 sample,
@@ -172,11 +175,10 @@ class Trainer:
                 loss=loss,
                 free_intercept=loss.is_squared,
             )
-            outcome = self._search(problem, self.goal or "prediction")
+            outcome = self._search(problem, self.goal or "prediction", seed)
             if loss.is_squared:
                 model.intercept += problem.intercept()
-        params = {name: value.detach().clone() for name, value in model.network.named_parameters()}
-        return Fit.of(model, params, outcome, data)
+        return Fit.of(model, model.state_of_network(design), outcome, data)
 
     def fit_scm(
         self,
@@ -208,44 +210,38 @@ class Trainer:
             Its ``predict`` takes the observed parents by name, or as columns in the model's order.
         """
         shards, instruments, controls = Shards(self.process_group), as_names(instruments), as_names(controls)
-        with self._isolated(shards):
-            with shards.failing_together():
-                function = mechanism_of(scm, self.device, column_names(data, "data"), response, instruments, controls)
+        with shards.failing_together(), torch.enable_grad():
+            require_scm(scm)
+            shards.share(scm.program.tensors())
+            function = mechanism_of(scm, self.device, column_names(data, "data"), response, instruments, controls)
             X, a, w = ({name: data[name] for name in names} for names in (function.predictors, instruments, controls))
             labels = data[clusters] if isinstance(clusters, str) else clusters
             rows = self.read(X, {response: data[response]}, a, w or None, labels, scm.program.device)
             function.require_shapes(rows)
-            _take_first(function.trained, shards)
             sample = working_sample(rows)
             problem = Problem.of(
                 rows,
                 sample,
                 nn.Identity(),
                 function=function,
-                parameters=Parameters(function.trained),
+                parameters=Parameters(function.trained, function.is_free),
                 modules=scm.program.modules,
                 loss=resolve_loss(self.loss, sample.response),
                 free_intercept=False,
             )
-            with standardised_layers(problem) if self.standardize and problem.is_network else nullcontext():
-                outcome = self._search(problem, self.goal or "causal")
+            seed = shards.first(resolve_seed(self.seed))
+            with standardised_layers(problem, seed) if self.standardize and problem.is_network else nullcontext():
+                outcome = self._search(problem, self.goal or "causal", seed)
+        if function.n_kept:
+            reason = "they belong to the hidden parents, the noise or another equation"
+            outcome = replace(outcome, plan=outcome.plan.noting("left alone", f"{function.n_kept} parameters", reason))
         function.freeze()
         return Fit.of(function, function.named_values(), outcome, rows)
 
-    @contextmanager
-    def _isolated(self, shards: Shards) -> Iterator[None]:
-        with seeded(shards.first(resolve_seed(self.seed))), torch.enable_grad():
-            yield
-
-    def _search(self, problem: Problem, goal: str) -> Outcome:
-        with progress_line("Training", self.progress, unit=" epochs") as bar:
-            return Search(problem, Plan.of(self, problem, goal), bar.update).run(self.survives_interrupt)
-
-
-def _take_first(tensors: list[Tensor], shards: Shards) -> None:
-    """Start every process from the first one's parameters."""
-    if shards.group is not None:
-        parameters = Parameters(tensors)
-        if len(set(shards.gather(len(parameters)))) > 1:
-            raise ValueError("The processes passed models of different sizes. Build the same one in each.")
-        parameters.write(shards.first(parameters.read()))
+    def _search(self, problem: Problem, goal: str, seed: int) -> Outcome:
+        own_parts = callable(self.loss) or (self.penalty is not None and self.penalty.may_draw)
+        randomness = seeded(seed) if own_parts or self.optimizer or self.lr or self.batch_size else nullcontext()
+        with randomness, progress_line("Training", self.progress, unit=" epochs") as bar:
+            search = Search(problem, Plan.of(self, problem, goal), bar.update, seed)
+            # An interrupt reaches each process at another step, so a group could not agree on a best model.
+            return search.run(self.survives_interrupt and problem.shards.group is None)

@@ -3,6 +3,7 @@
 import io
 import pickle
 import random
+import struct
 import subprocess
 import sys
 
@@ -74,6 +75,18 @@ def test_pickles_work_in_a_new_process():
     for (model, rows), (prediction, summary) in zip(jobs, pickle.loads(done.stdout), strict=True):
         np.testing.assert_allclose(prediction, model.predict(**rows))
         assert summary == model.summary()
+
+
+@every
+def test_a_pickle_holds_no_rows(case):
+    model = case.fit(clone(case.model), case.arguments())
+    if hasattr(model, "effect"):
+        model.effect(*[case.arguments()["X"]] * 2)
+    stored, cells = pickle.dumps(model), case.table.select_dtypes(float)
+    # Python pickles its own floats with the most significant byte first.
+    found = cells.map(lambda cell: bool(cell % 1) and any(struct.pack(f"{o}d", cell) in stored for o in "<>"))
+    assert found.sum().max() <= 3  # a column's median and its ends
+    assert found.sum(axis=1).max() <= 2
 
 
 def is_numeric(data):

@@ -303,7 +303,7 @@ def test_sampling_changes_and_reads_nothing_global():
 
     pyro.param("mean", torch.tensor(100.0))
     before = pyro.util.get_rng_state()
-    with poutine.trace() as outer, pyro.plate("outer", 4), poutine.do(data={"X": 50.0}):
+    with poutine.trace() as outer, pyro.plate("outer", 4), poutine.condition(data={"X": 50.0}):
         inside = inv.SCM(model).sample(9, seed=0)
     after = pyro.util.get_rng_state()
     assert same(inside, inv.SCM(model).sample(9, seed=0))

@@ -105,3 +105,21 @@ def test_moved_columns_are_told_from_the_rest(rng):
         rows = problem_of(nn.Linear(len(columns), 1), X[:, columns], X.sum(1), a).rows
         moved = Moved.of(rows, rows)
         assert (moved.columns.tolist(), moved.in_mean) == expected
+
+
+class PositiveFactor(nn.Module):
+    def __init__(self, slope):
+        super().__init__()
+        self.log_factor, self.slope = nn.Parameter(torch.tensor(-0.7)), nn.Parameter(torch.tensor(slope))
+
+    def forward(self, x):
+        return self.log_factor.exp() * self.slope * x
+
+
+@pytest.mark.parametrize("start", [-0.8, -0.2, 0.01, 3.0])
+@pytest.mark.parametrize("truth", [0.1, 15.0, 400.0])
+def test_a_curved_function_is_not_lost_on_a_plateau(rng, start, truth):
+    x, noise = rng.normal(size=(2, 300))
+    problem = problem_of(PositiveFactor(start), x, truth * (x + noise), x)
+    log_factor, slope = minimise(Objective(problem, problem.loss_of_constant, Prior.of(problem, 0.0))).point
+    assert float(log_factor.exp() * slope) == pytest.approx(np.polyfit(x, truth * (x + noise), 1)[0], rel=1e-4)

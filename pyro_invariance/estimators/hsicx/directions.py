@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from pyro_invariance.inputs.seeding import seeded
 from pyro_invariance.rows.chunks import chunk_rows
-from pyro_invariance.stats.first_stage import AdditiveCurves, standardiser
+from pyro_invariance.stats.first_stage import AdditiveCurves, Standardiser
 from pyro_invariance.training.moved import Moved
 from pyro_invariance.training.prior import Prior
 from pyro_invariance.training.problem import Problem
@@ -30,12 +31,13 @@ class Directions:
         if self.tangents is None:
             # Too many parameters: random directions, whose combinations have the same prior.
             sizes = prior.precisions.rsqrt().nan_to_num(posinf=1.0)
-            noise = torch.randn(_RANDOM_DIRECTIONS, len(sizes), dtype=sizes.dtype, device="cpu").to(sizes.device)
+            with seeded(0):
+                noise = torch.randn(_RANDOM_DIRECTIONS, len(sizes), dtype=sizes.dtype, device="cpu").to(sizes.device)
             self.steps = _STEP * sizes * noise / _RANDOM_DIRECTIONS**0.5
             self.point, own = own.new_zeros(_RANDOM_DIRECTIONS), own.new_ones(_RANDOM_DIRECTIONS)
         X = problem.rows.predictors.sample.design()
         self.width, self.spread = X.shape[1], problem.spread
-        self.standard_X, self.standard_moved = standardiser(X), standardiser(moved(X))
+        self.standard_X, self.standard_moved = Standardiser(X), Standardiser(moved(X))
         self.curves = AdditiveCurves(self.standard_moved(moved(X)))
         lines, curves = self.lines_and_curves(X[:1])
         others = [torch.zeros_like(lines[0]), torch.full_like(curves[0], 1 / _UNSEEN_CURVES)]

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from pyro_invariance.estimators.hsicx.directions import Directions
 from pyro_invariance.estimators.hsicx.posterior import by_cluster, posterior_root
 from pyro_invariance.inputs.dataset import Dataset
-from pyro_invariance.inputs.seeding import seeded
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.losses import Loss
 from pyro_invariance.training.moved import Moved
@@ -43,7 +42,7 @@ class CausalFunction:
             loss=Loss(),
             free_intercept=True,
         )
-        with seeded(0), torch.enable_grad():
+        with torch.enable_grad():
             moved = Moved.of(problem.rows, problem.rows)
             self.directions = Directions(problem, fit.prior, moved)
             self.root = posterior_root(problem, fit, self.directions)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,14 +11,14 @@ from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from pyro_invariance.estimators.curves import CurveEstimator, typical_rows
+from pyro_invariance.estimators.curves import CurveEstimator
 from pyro_invariance.estimators.hsicx import inversion
 from pyro_invariance.estimators.hsicx import phi as classes
 from pyro_invariance.estimators.hsicx.effects import CausalFunction, Effect
 from pyro_invariance.estimators.hsicx.network import Network
 from pyro_invariance.estimators.hsicx.posterior import holds_independence
 from pyro_invariance.estimators.linear.base import position_of
-from pyro_invariance.inputs.containers import read_table
+from pyro_invariance.inputs.containers import index_of, read_table, require_one_index
 from pyro_invariance.inputs.dataset import Dataset, answer_like, read_design, read_rows
 from pyro_invariance.inputs.seeding import resolve_seed, seeded
 from pyro_invariance.inputs.settings import Device, require_choice, require_number
@@ -27,6 +26,9 @@ from pyro_invariance.inputs.streams import Streams, working_sample
 from pyro_invariance.inputs.table import Table
 from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary
+from pyro_invariance.rows.private import Private
+from pyro_invariance.rows.shards import collective
+from pyro_invariance.scm.pyro_internals import independent_copy
 from pyro_invariance.stats.linear.anderson_rubin import Intervals
 from pyro_invariance.stats.projection import require_full_rank
 from pyro_invariance.training.constants import EXACT_FIT, MOST_MOVED, MOST_PARAMETERS
@@ -46,6 +48,12 @@ class _Refit(Trainer):
     """For the causal fit behind an effect. A half-done one would answer wrongly from then on."""
 
     survives_interrupt = False
+
+
+def _fingerprint(data: Dataset) -> np.ndarray:
+    """A sum for each column, which changes if that column does, or if its rows are paired with other responses."""
+    sums = [data.response.square() @ table.values.square() for table in (*data.tables, *data.extras.values())]
+    return torch.cat(sums).cpu().numpy()
 
 
 class HSICX(CurveEstimator):
@@ -113,6 +121,7 @@ class HSICX(CurveEstimator):
         self.random_state = random_state
         self.progress = progress
 
+    @collective
     def fit(
         self,
         X: Any,
@@ -136,14 +145,18 @@ class HSICX(CurveEstimator):
         return self._fit_dataset(reader.read(X, y, instruments, controls, clusters, self.device).flattened())
 
     def _fit_dataset(self, data: Dataset, kind: type[Trainer] = Trainer) -> Self:
-        seed = resolve_seed(self.random_state, "random_state")
+        seed = data.shards.first(resolve_seed(self.random_state, "random_state"))
         penalty = _PENALTIES[self.invariance]
         trainer = kind(penalty, self.goal, self.alpha, self.weight, seed=seed, progress=self.progress)
-        with seeded(seed):
-            self.fit_ = self._train(trainer, data)
+        self.fit_ = self._train(trainer, data)
         self.status_, self.p_value_, self.weight_ = self.fit_.status, self.fit_.p_value, self.fit_.weight
         self.path_, self.plan_, self.model_ = self.fit_.path, self.fit_.plan, self.fit_.model
-        self._data_ = data.sample(_KEPT_ROWS)
+        kept = data.sample(_KEPT_ROWS)
+        self._data_: Private[Dataset] = Private(kept)
+        self._fingerprint_ = _fingerprint(kept)
+        self._typical_ = kept.controls and Table(
+            "controls", kept.controls.values.median(0).values[None], kept.controls.schema
+        )
         self._remember_columns(data)
         return self
 
@@ -158,9 +171,14 @@ class HSICX(CurveEstimator):
             fit = trainer.fit_dataset(classes.linear(design), data, sample)
             self._read_coefficients(fit.model, 1.0, names)
             return fit
-        phi = copy.deepcopy(self.phi).to(design.device).eval() if isinstance(self.phi, nn.Module) else self.phi
-        if isinstance(phi, nn.Module) and any(parameter.requires_grad for parameter in phi.parameters()):
-            return trainer.fit_dataset(classes.LearntFeatures(phi, design, len(names)), data, sample)
+        phi = self.phi
+        if isinstance(phi, nn.Module):
+            phi = independent_copy(phi).to(design.device).eval()
+            if any(parameter.requires_grad for parameter in phi.parameters()):
+                with seeded(trainer.seed or 0):
+                    network = classes.LearntFeatures(phi, design, len(names))
+                return trainer.fit_dataset(network, data, sample)
+            data.shards.share([*phi.parameters(), *phi.buffers()])
         return self._train_on_basis(
             trainer, data, sample, classes.SplineFeatures(design[:, : len(names)]) if phi == "spline" else phi
         )
@@ -176,7 +194,7 @@ class HSICX(CurveEstimator):
             rows = Streams.of(sample, sample)
             reduction = Moved.of(rows, rows).reduction
         if reduction is None:
-            return trainer.fit_dataset(Network(sample.design(), sample.response), data, sample)
+            return trainer.fit_dataset(Network(sample.design(), sample.response, trainer.seed or 0), data, sample)
         reduced = replace(data, predictors=reduction.of_table(data.predictors))
         fit = self._train_network(trainer, reduced, working_sample(reduced))
         count = len(reduced.predictors.schema.names)
@@ -236,7 +254,7 @@ class HSICX(CurveEstimator):
         name, grid, support, X = self._line_through_centre(predictor)
         design = read_design(X, self._typical_controls(len(X)), self.fit_.schemas)
         curves, band = {}, None
-        causal = self._causal()
+        causal = self._causal() if self._data_.rows or hasattr(self, "_causal_") else None
         if causal is None or self.goal == "prediction":
             curves["fit"] = self.model_(design).detach().cpu().numpy()
         if causal is not None:
@@ -261,6 +279,8 @@ class HSICX(CurveEstimator):
     def _effect(self, X0: Any, X1: Any, controls: Any, alpha: float, average: bool) -> Effect:
         check_is_fitted(self)
         require_number("alpha", alpha, below=1)
+        indexes = {name: index_of(data) for name, data in {"X0": X0, "X1": X1, "controls": controls}.items()}
+        require_one_index({name: index for name, index in indexes.items() if index is not None and len(index) > 1})
         before, after = (self._read_setting(X, controls) for X in (X0, X1))
         if len(before) != len(after) and 1 not in (len(before), len(after)):
             raise ValueError(f"X0 has {len(before)} rows but X1 has {len(after)}. Pass as many, or a single row.")
@@ -281,7 +301,7 @@ class HSICX(CurveEstimator):
         require_number("alpha", alpha, below=1)
         if not hasattr(self, "coef_"):
             raise ValueError("A network has no coefficients to give a set for. Use effect(X0, X1).")
-        names, data = list(self.coef_names_), self._data_
+        names, data = list(self.coef_names_), self._rows()
         position, design = position_of(name, names), data.design()
         uses_mean = self.invariance == "mean" or (self.invariance == "auto" and not holds_independence(self.fit_))
         bound: Any = bind_once(CONDITIONAL_MEAN if uses_mean else INDEPENDENCE, Streams.of(data, data))
@@ -292,14 +312,33 @@ class HSICX(CurveEstimator):
                 return [(float(self.coef_[position]),) * 2]
             return inversion.conf_set(bound, features[:, : len(names)], residual, position, self.coef_[position], alpha)
 
+    def restore_rows(self, X: Any, y: Any, instruments: Any, controls: Any = None, *, clusters: Any = None) -> Self:
+        """Give an unpickled model the arguments of its :meth:`fit` again, which :meth:`conf_set` and effects need."""
+        check_is_fitted(self)
+        data = Trainer(missing=self.missing).read(X, y, instruments, controls, clusters, self.device).flattened()
+        kept = data.sample(_KEPT_ROWS)
+        found = _fingerprint(kept)
+        if found.shape != self._fingerprint_.shape or not np.allclose(found, self._fingerprint_, atol=0):
+            raise ValueError("These are not the arguments that were fitted. Pass all of those, or call fit.")
+        self._data_ = Private(kept)
+        return self
+
+    def _rows(self) -> Dataset:
+        if self._data_.rows is None:
+            raise ValueError(
+                "This needs the training rows, which a pickle leaves out. Call restore_rows(X, y, instruments, ...) "
+                "first. Effects need no rows if one was asked for before pickling."
+            )
+        return self._data_.rows
+
     def _causal(self) -> CausalFunction | None:
         """None if the causal fit is rejected."""
         if not hasattr(self, "_causal_"):
             fit = self.fit_
             if (self.goal, self.weight) != ("causal", "auto") or fit.status == "interrupted":
-                fit = clone(self).set_params(goal="causal", weight="auto")._fit_dataset(self._data_, _Refit).fit_
+                fit = clone(self).set_params(goal="causal", weight="auto")._fit_dataset(self._rows(), _Refit).fit_
             is_rejected = fit.status == "rejected" or fit.p_value < fit.alpha
-            self._causal_ = None if is_rejected else CausalFunction(fit, self._data_)
+            self._causal_ = None if is_rejected else CausalFunction(fit, self._rows())
         return self._causal_
 
     def _read_setting(self, X: Any, controls: Any) -> Tensor:
@@ -315,5 +354,4 @@ class HSICX(CurveEstimator):
         return read_design(rows, held, schemas).detach()
 
     def _typical_controls(self, count: int) -> Table | None:
-        controls = self._data_.controls
-        return controls and Table("controls", typical_rows(controls.values, count), controls.schema)
+        return self._typical_ and replace(self._typical_, cells=self._typical_.cells.expand(count, -1))

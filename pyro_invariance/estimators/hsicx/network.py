@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyro_invariance.inputs.seeding import seeded
 from pyro_invariance.stats.projection import standard_columns
 
 _SCALES = ((0.6, 4), (1.5, 8), (4.0, 14))
@@ -31,7 +32,7 @@ class Network(nn.Module):
     starts_fitted = True
     """So the evidence may set its prior from the first round on."""
 
-    def __init__(self, design: Tensor, response: Tensor) -> None:
+    def __init__(self, design: Tensor, response: Tensor, seed: int) -> None:
         super().__init__()
         X, y = standard_columns(design), standard_columns(response)
         width, count = X.shape[1], min(_MOST_UNITS, max(_FEWEST_UNITS, _WEIGHTS // X.shape[1]))
@@ -39,7 +40,7 @@ class Network(nn.Module):
         links = (y @ X).square() + (y @ standard_columns(X.square())).square()
         columns = links.argsort(descending=True, stable=True)[:_CANDIDATE_COLUMNS]
         weights, biases, sizes = _steps(X[:, columns], y, count)
-        directions = _directions(weights.any(0), count).to(X)
+        directions = _directions(weights.any(0), count, seed).to(X)
         self.register_buffer("step_weights", X.new_zeros(len(weights), width).index_copy_(1, columns, weights))
         self.register_buffer("step_biases", biases)
         self.step_changes = _layer(torch.zeros_like(self.step_weights), torch.zeros_like(biases))
@@ -124,9 +125,10 @@ def _pursue(X: Tensor, pool: Tensor, y: Tensor, count: int) -> Tensor:
     return column_of.new_tensor(chosen[width:])
 
 
-def _directions(is_used: Tensor, count: int) -> Tensor:
+def _directions(is_used: Tensor, count: int, seed: int) -> Tensor:
     """Random unit vectors in the columns that have steps; none for a lone one. A seed means the same on any device."""
     if is_used.sum() < 2:
         return is_used.new_zeros(0, len(is_used))
-    directions = torch.randn(count, len(is_used), dtype=torch.float64, device="cpu").to(is_used.device) * is_used
+    with seeded(seed):
+        directions = torch.randn(count, len(is_used), dtype=torch.float64, device="cpu").to(is_used.device) * is_used
     return directions / directions.norm(dim=1, keepdim=True)

@@ -21,8 +21,8 @@ _LEAST_CURVE = 0.01
 
 
 def linear(design: Tensor) -> nn.Linear:
-    layer = nn.Linear(design.shape[1], 1, bias=False, dtype=design.dtype, device=design.device)
-    nn.init.zeros_(layer.weight)
+    layer = nn.Linear(design.shape[1], 1, bias=False, device="meta")  # which draws no random weights
+    layer.weight = nn.Parameter(torch.zeros_like(design[:1]))
     return layer
 
 

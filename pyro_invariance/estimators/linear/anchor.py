@@ -14,6 +14,7 @@ from pyro_invariance.inputs.agreement import shared_groups
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.settings import Device, require_number
 from pyro_invariance.report.summary import Summary
+from pyro_invariance.rows.shards import collective
 from pyro_invariance.stats.linear.factorisation import Factorisation
 from pyro_invariance.stats.linear.rows import Rows
 
@@ -84,6 +85,7 @@ class AnchorRegression(LinearEstimator):
         self.missing = missing
         self.device = device
 
+    @collective
     def fit(
         self,
         X: Any,

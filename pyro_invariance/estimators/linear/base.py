@@ -183,7 +183,8 @@ class InstrumentalEstimator(LinearEstimator):
         return {"covariance": self._covariance + (f" ({self._n_clusters} clusters)" if self._n_clusters else "")}
 
     def _inference_tables(self, diagnosis: Diagnosis) -> list[Any]:
-        sets = [(name, describe_set(self.conf_set(position))) for position, name in enumerate(self.coef_names_)]
+        found = self._inference("f").conf_sets(range(len(self.coef_)), self._level, "f")
+        sets = list(zip(self.coef_names_, map(describe_set, found), strict=True))
         heading = ("causal effect of", f"{100 * (1 - self._level):g}% Anderson-Rubin set")
         return [[heading, *sets], *diagnosis.tables()]
 

@@ -15,6 +15,7 @@ from pyro_invariance.estimators.linear.base import InstrumentalEstimator
 from pyro_invariance.estimators.linear.covariance import coefficient_covariance
 from pyro_invariance.inputs.settings import Device, require_number
 from pyro_invariance.report.summary import Summary
+from pyro_invariance.rows.shards import collective
 
 _NAMED = {"ols": 0.0, "2sls": 1.0, "tsls": 1.0}
 _FULLER = re.compile(r"fuller(?:\((\d+\.?\d*)\))?")
@@ -68,6 +69,7 @@ class KClass(InstrumentalEstimator):
         self.missing = missing
         self.device = device
 
+    @collective
     def fit(
         self,
         X: Any,

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from pyro_invariance.estimators.linear.base import InstrumentalEstimator
 from pyro_invariance.inputs.settings import Device, require_choice, require_number
 from pyro_invariance.report.summary import Summary
+from pyro_invariance.rows.shards import collective
 from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, NotInvariantWarning, Status
 from pyro_invariance.stats.weight_search import edge_of_acceptance
 
@@ -78,6 +79,7 @@ class PULSE(InstrumentalEstimator):
         self.missing = missing
         self.device = device
 
+    @collective
     def fit(
         self,
         X: Any,
@@ -111,7 +113,7 @@ class PULSE(InstrumentalEstimator):
         self._keep(data, factors.path.coef(slack), status)
         self.kappa_ = 1 - slack
         if status == "rejected":
-            warnings.warn(f"{MEANINGS[status]} {_FALLBACK}", NotInvariantWarning, stacklevel=2)
+            warnings.warn(f"{MEANINGS[status]} {_FALLBACK}", NotInvariantWarning, stacklevel=3)
         return self
 
     @property

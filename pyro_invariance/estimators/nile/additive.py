@@ -19,6 +19,8 @@ from pyro_invariance.stats.host import eigh, product
 from pyro_invariance.stats.splines import SplineBasis
 
 MAX_SPLINES = 3000
+_SHARED, _FEWEST_EACH, _MOST_EACH = 500, 5, 50
+"""The default splines of all numeric columns, and of each. Time grows with the cube of their total."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,13 @@ class AdditiveSplines:
     columns: tuple[int, ...]
 
     @classmethod
-    def of(cls, table: Table, size: int, shards: Shards) -> AdditiveSplines:
+    def of(cls, table: Table, size: int | None, shards: Shards) -> AdditiveSplines:
         """Constant columns are left out."""
         ends, sample = torch.stack(shards.bounds(table.cells)), shards.sample(table.cells, SAMPLE_ROWS)
         values = torch.cat([ends, sample])
         columns = tuple((~constant_columns(ends)).nonzero()[:, 0].tolist())
         levels = [table.schema.levels[column] for column in columns]
+        size = size or min(_MOST_EACH, max(_FEWEST_EACH, _SHARED // max(1, levels.count(None))))
         if (total := sum(len(labels) if labels else size for labels in levels)) > MAX_SPLINES:
             raise ValueError(
                 f"{table.argument} needs {total:,} splines and dummies, past the limit of {MAX_SPLINES:,}. "

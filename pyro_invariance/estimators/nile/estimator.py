@@ -16,6 +16,7 @@ from pyro_invariance.inputs.settings import Device, require_count, require_numbe
 from pyro_invariance.inputs.streams import Streams, working_sample
 from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary, describe_rows, summarise
+from pyro_invariance.rows.shards import collective
 from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, NotIdentifiedWarning, NotInvariantWarning, Status
 from pyro_invariance.stats.projection import require_full_rank
 from pyro_invariance.stats.weight_search import edge_of_acceptance
@@ -23,7 +24,6 @@ from pyro_invariance.stats.weight_search import edge_of_acceptance
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_LEAST_SLACK = 1e-6
 _FALLBACK_ROWS = 30  # what the plain loss is worth once nothing passes
 _USELESS = 0.001
 _EXTRAPOLATION = "Beyond the range of X the fit continues as a straight line, an assumption that no data can check."
@@ -45,8 +45,8 @@ class NILE(CurveEstimator):
     smoothing, instrument_smoothing : "auto" or float
         The paper's gamma and delta, in the data's units. "auto" is restricted maximum likelihood for the regression
         of y on X, times ``1 + weight``, and for that of y on the instruments.
-    n_splines, n_instrument_splines : int
-        Cubic B-splines per numeric column.
+    n_splines, n_instrument_splines : int, optional
+        Cubic B-splines per numeric column. By default 50, but over ten columns share 500, with at least 5 each.
     alpha, missing, device
         As in :class:`Trainer`.
 
@@ -55,6 +55,7 @@ class NILE(CurveEstimator):
     status_, statistic_, p_value_
         The outcome, and the test of the returned fit.
     weight_, smoothing_, instrument_smoothing_ : float
+        Instruments with many categories can take the weight past infinity, to below -1.
     instrument_p_values_ : (d,)
         For each predictor, of the hypothesis that the instruments do not move its mean.
 
@@ -74,8 +75,8 @@ class NILE(CurveEstimator):
         *,
         smoothing: float | str = "auto",
         instrument_smoothing: float | str = "auto",
-        n_splines: int = 50,
-        n_instrument_splines: int = 50,
+        n_splines: int | None = None,
+        n_instrument_splines: int | None = None,
         alpha: float = 0.05,
         missing: str = "raise",
         device: Device = None,
@@ -89,6 +90,7 @@ class NILE(CurveEstimator):
         self.missing = missing
         self.device = device
 
+    @collective
     def fit(self, X: Any, y: Any, instruments: Any, *, process_group: Any = None) -> Self:
         """Fit to X (n, d), y (n,) and instruments (n, k): tensors, arrays or tables."""
         self._forget()
@@ -99,7 +101,8 @@ class NILE(CurveEstimator):
         data = Dataset.read(
             X, y, instruments, None, missing=self.missing, device=self.device, group=process_group
         ).flattened()
-        sizes = (require_count(name, getattr(self, name), 4) for name in ("n_splines", "n_instrument_splines"))
+        given = {name: getattr(self, name) for name in ("n_splines", "n_instrument_splines")}
+        sizes = (None if size is None else require_count(name, size, 4) for name, size in given.items())
         splines, of_instruments = map(AdditiveSplines.of, data.tables, sizes, [data.shards] * 2)
         rows = Streams.of(data, working_sample(data))
         require_full_rank(rows.design(), data.design_names)
@@ -110,14 +113,14 @@ class NILE(CurveEstimator):
         self.splines_, self.spline_coef_, self.ordinary_spline_coef_ = splines, coefficients, path.solve(1.0)
         self.status_, self.statistic_, self.p_value_ = status, test.statistic, test.p_value
         self.weight_ = 1 / slack - 1 if self.weight == "auto" else float(self.weight)
-        self.smoothing_ = path.smoothing_at(slack) / (slack or 1.0)
+        self.smoothing_ = path.smoothing_at(slack) / (abs(slack) or 1.0)
         self.instrument_smoothing_, self.instrument_p_values_ = path.instrument_smoothing, path.relevance()
         self.intercept_, self.n_rows_ = path.mean, path.n
         self._remember_columns(data)
         if status == "rejected":
-            warnings.warn(f"{MEANINGS[status]} A nearly invariant fit was kept.", NotInvariantWarning, stacklevel=2)
-        if self._unmoved() and self.weight_ + (self.weight == "auto") > 0:
-            warnings.warn(self._unmoved(), NotIdentifiedWarning, stacklevel=2)
+            warnings.warn(f"{MEANINGS[status]} A nearly invariant fit was kept.", NotInvariantWarning, stacklevel=3)
+        if self._unmoved() and self.weight != 0:
+            warnings.warn(self._unmoved(), NotIdentifiedWarning, stacklevel=3)
         return self
 
     def _search(self, path: SplinePath) -> tuple[Status, float]:
@@ -130,9 +133,10 @@ class NILE(CurveEstimator):
 
         if (ordinary := p_value(1.0)) >= self.alpha:
             return "unconstrained", 1.0
-        if (best := p_value(_LEAST_SLACK)) < self.alpha:
+        least = path.least_slack()
+        if (best := p_value(least)) < self.alpha:
             return "rejected", min(1.0, _FALLBACK_ROWS / path.n)
-        bracket = (1.0, ordinary), (_LEAST_SLACK, best)
+        bracket = (1.0, ordinary), (least, best)
         return "invariant", edge_of_acceptance(p_value, *bracket, alpha=self.alpha, tolerance=1e-6, steps=60)
 
     def _unmoved(self) -> str:

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 import torch
+from scipy import linalg
 from scipy.special import ndtr
 from torch import Tensor
 
@@ -16,6 +17,8 @@ from pyro_invariance.rows.lazy import total
 from pyro_invariance.stats.groups import count_categories, group_shares, group_sums
 from pyro_invariance.stats.host import product
 from pyro_invariance.stats.null_law import InvarianceTest
+
+_LEAST_SLACK = 1e-6
 
 
 class SplinePath:
@@ -31,6 +34,7 @@ class SplinePath:
     ) -> None:
         self.n, self.mean = rows.shards.n_rows(rows.response), float(rows.shards.mean(rows.response))
         self.splines, k = splines, splines.size + 1
+        self.n_dummies = sum(basis.size - 1 for basis in of_instruments.bases if basis.degree == 1)
 
         count, given = count_categories(rows.instruments.sample), rows.instruments.values
 
@@ -70,13 +74,29 @@ class SplinePath:
             raise ValueError("The instruments are too few for weight=inf to determine the fit. Use a finite weight.")
         return np.linalg.solve(system, gram[:-1, -1])
 
+    def least_slack(self) -> float:
+        """Many categories fit part of the confounding, which a slack below zero takes out again, as in LIML."""
+        if not self.n_dummies or not self.is_smoothing_scaled:
+            return _LEAST_SLACK
+        explained = (
+            self.smoothed_gram + self.smoothing * np.pad(self.roughness, (0, 1)) + 1e-10 * np.diag(self.gram.diagonal())
+        )
+        of_liml = -1 / linalg.eigh(self.gram - self.smoothed_gram, explained, eigvals_only=True)[-1]
+        return max(0.99 * of_liml, -self.n_dummies / (self.n - 1 - self.n_dummies))
+
     def test(self, coefficients: np.ndarray) -> InvarianceTest:
-        """``(|P r|^2 - s2 tr P^2) / (s2 sqrt(2 tr P^4))`` against the normal law, with s2 the variance of r - P r."""
+        """``(|P r|^2 - s2 tr P^2) / (s2 sqrt(2 tr P^4))`` against the normal law, with s2 the variance of r - P r.
+
+        Each category of an instrument uses up a row, so s2 counts only the spare ones, and its error widens the law.
+        """
         residual = np.append(-coefficients, 1.0)
         squares, nu = (self.scores @ residual) ** 2, self.shrinkage
         rest = residual @ self.gram @ residual - squares @ (nu * (2 - nu))
-        variance = max(rest, 1e-10 * self.gram[-1, -1]) / (self.n - 1)  # an exact fit leaves only rounding error
-        statistic = float((squares @ nu**2 / variance - nu @ nu) / math.sqrt(2 * np.sum(nu**4)))
+        spare = self.n - 1 - self.n_dummies
+        variance = max(rest, 1e-10 * self.gram[-1, -1]) / spare  # an exact fit leaves only rounding error
+        statistic = float(
+            (squares @ nu**2 / variance - nu @ nu) / math.sqrt(2 * np.sum(nu**4) + 2 * self.n_dummies**2 / spare)
+        )
         return InvarianceTest(statistic, float(ndtr(-statistic)))
 
     def relevance(self) -> np.ndarray:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pyro_invariance.estimators.subsets.moments import Units, factorise, with_intercept
 from pyro_invariance.inputs.seeding import permutations, seeded
+from pyro_invariance.scm.pyro_internals import independent_copy
 
 _FOLDS = 3
 _STEPS, _BATCH, _LEARNING_RATE, _CHECK_EVERY = 300, 512, 0.02, 20
@@ -118,7 +119,7 @@ class Trained:
 
     def _copy(self, flags: np.ndarray) -> Masked:
         mask = torch.as_tensor(flags[: self.columns.shape[1]], device=self.columns.device)
-        return Masked(copy.deepcopy(self.module).to(mask.device), mask)
+        return Masked(independent_copy(self.module).to(mask.device), mask)
 
     def losses(self, flags: np.ndarray) -> Tensor:
         return -held_out_values(self, flags)

@@ -12,7 +12,8 @@ from sklearn.dummy import DummyRegressor
 from torch import Tensor
 
 from pyro_invariance.estimators.subsets.conditional import Comparison, compare_environments, require_few_environments
-from pyro_invariance.inputs.labels import Labels
+from pyro_invariance.inputs.dataset import Dataset
+from pyro_invariance.inputs.labels import Labels, cluster_codes
 from pyro_invariance.inputs.seeding import seeded
 
 FOLDS = 5
@@ -27,7 +28,7 @@ def require_regressor(regressor: Any) -> None:
 
 
 class CrossFitting:
-    """The rows in a random order that does not depend on the one they came in. Folds take them in turn.
+    """The rows in a random order that does not depend on the one they came in. Folds take clusters in turn.
 
     ``present`` turns columns of the design into what the regressor is given.
     """
@@ -36,11 +37,12 @@ class CrossFitting:
         self,
         regressor: Any,
         design: Tensor,
-        response: Tensor,
+        data: Dataset,
         environments: Labels,
         seed: int,
         present: Callable[[np.ndarray], Any] = np.asarray,
     ) -> None:
+        response, clusters = data.response, cluster_codes(data)
         if len(response) < MIN_ROWS:
             raise ValueError(f"Too few rows: X has {len(response)}, but cross-validation needs at least {MIN_ROWS}.")
         require_few_environments(environments)
@@ -49,6 +51,13 @@ class CrossFitting:
         self.regressor, self.seed, self.present = regressor, seed, present
         self.X, self.y, self.device = X[order], y[order], design.device
         self.environments = Labels(environments.names, self.tensor(codes[order]))
+        self.clusters, units = None, np.arange(len(y))
+        if clusters is not None:
+            # Numbered as they first occur, so that their labels do not decide the folds.
+            _, first, own = np.unique(clusters.cpu().numpy()[order], return_index=True, return_inverse=True)
+            units = first.argsort().argsort()[own]
+            self.clusters = self.tensor(units)
+        self.fold_of = units % FOLDS
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, device=self.device)
@@ -56,13 +65,16 @@ class CrossFitting:
     def fit(self, columns: Any, rows: Any = slice(None)) -> Any:
         """A copy of the regressor, fitted to these design columns. Without any, the mean."""
         X = self.X[rows][:, columns]
-        with seeded(self.seed):
-            return clone(self.regressor if X.shape[1] else DummyRegressor()).fit(self.present(X), self.y[rows])
+        model = clone(self.regressor if X.shape[1] else DummyRegressor())
+        unseeded = [name for name, value in model.get_params().items() if "random_state" in name and value is None]
+        model.set_params(**dict.fromkeys(unseeded, self.seed % 2**32))
+        with seeded(self.seed):  # it may wrap a network
+            return model.fit(self.present(X), self.y[rows])
 
     def folds(self, columns: Any) -> Iterator[tuple[np.ndarray, Any]]:
         """The rows of each fold, and a fit that has not seen them."""
         for fold in range(FOLDS):
-            inside = np.arange(len(self.y)) % FOLDS == fold
+            inside = self.fold_of == fold
             yield inside.nonzero()[0], self.fit(columns, ~inside)
 
     def predict(self, model: Any, X: np.ndarray) -> np.ndarray:
@@ -74,7 +86,7 @@ class CrossFitting:
     def compare(self, columns: Any, fitted: np.ndarray) -> Comparison:
         """Test the out-of-fold predictions from these columns."""
         design = self.tensor(self.X[:, columns])
-        return compare_environments(design, self.tensor(fitted), self.tensor(self.y), self.environments)
+        return compare_environments(design, self.tensor(fitted), self.tensor(self.y), self.environments, self.clusters)
 
 
 class RegressorSets:

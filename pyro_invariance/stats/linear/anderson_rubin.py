@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -58,23 +58,31 @@ class AndersonRubin:
 
     def conf_set(self, position: int, alpha: float, critical: str) -> Intervals:
         """The values of one coefficient that are not rejected for some values of the others."""
-        df, residual_df = self.data.k - self.data.d + 1, self.data.residual_df
+        return self.conf_sets([position], alpha, critical)[0]
+
+    def conf_sets(self, positions: Sequence[int], alpha: float, critical: str) -> list[Intervals]:
+        """A residual passes where a quadratic form is negative.
+
+        Minimising that over the other coefficients leaves the inverse of a 2 x 2 block of its inverse, so one
+        factorisation serves all positions.
+        """
+        df, residual_df, path = self.data.k - self.data.d + 1, self.data.residual_df, self.data.path
         if df < 1:
-            return _WHOLE_LINE
+            return [_WHOLE_LINE for _ in positions]
         bound = (df * fdtri(df, residual_df, 1 - alpha) if critical == "f" else chdtri(df, alpha)) / residual_df
-        form = (1 + bound) * self.moments.T @ self.moments - bound * np.eye(self.data.d + 1)
-        centre = self.data.path.ordinary[position]
-        span = self.span(position, centre)
-        others, pair = (
-            span[:, :-1],
-            np.column_stack([self.predictors[:, position], self.residual(self.data.path.ordinary)]),
-        )
-        inner = others.T @ form @ others
-        if len(inner) and np.linalg.eigvalsh(inner)[0] <= 0:
-            return _WHOLE_LINE
-        cross = others.T @ form @ pair
-        (a, b), (_, c) = pair.T @ form @ pair - cross.T @ np.linalg.solve(inner, cross)
-        return [(float(centre + low), float(centre + high)) for low, high in _below_zero(a, b, c)]
+        shares, axes = np.linalg.eigh(self.moments.T @ self.moments)
+        sizes, sets = (1 + bound) * shares - bound, []
+        for position in positions:
+            pair = np.array([path.directions[position] @ axes[:-1], axes[-1] / self.length])
+            (p, q), (_, r) = (pair / sizes) @ pair.T
+            determinant = p * r - q * q
+            # Negative directions that the pair does not account for lie among the others, which then pass anything.
+            if np.sum(sizes < 0) > (1 if determinant < 0 else 2 * (p < 0)):
+                sets.append(_WHOLE_LINE)
+                continue
+            parts, centre = _below_zero(r / determinant, -q / determinant, p / determinant), path.ordinary[position]
+            sets.append([(float(centre + low), float(centre + high)) for low, high in parts])
+        return sets
 
 
 def _below_zero(a: float, b: float, c: float) -> Intervals:
@@ -162,7 +170,10 @@ class RobustAndersonRubin(AndersonRubin):
         statistic = float(self._least(span[None])[0])
         return InvarianceTest(statistic / self.data.k, float(chdtrc(self.data.k, statistic)))
 
-    def conf_set(self, position: int, alpha: float, critical: str) -> Intervals:
+    def conf_sets(self, positions: Sequence[int], alpha: float, critical: str) -> list[Intervals]:
+        return [self._on_grid(position, alpha) for position in positions]
+
+    def _on_grid(self, position: int, alpha: float) -> Intervals:
         """Found on a grid of angles, which covers the whole line and is finest around the estimate."""
         data, path = self.data, self.data.path
         if path.rank < data.d:

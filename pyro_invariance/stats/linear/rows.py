@@ -18,6 +18,7 @@ from pyro_invariance.rows.chunks import chunk_rows
 # Cross-products square the condition number. Up to this one they still give ten digits.
 _WORST_CONDITION = 1e3
 _PARTS = 4
+_ORIGIN_ROWS = 64
 MAX_COLUMNS = 5000
 
 
@@ -97,9 +98,10 @@ class Rows:
         self.intercept = intercept
         self.origin = self.response.new_zeros(end + 1)
         if intercept:
-            first = 0 if self.weights is None else int(self.weights.argmax())
-            row = slice(first, first + 1)
-            torch.cat([*(_design(table, row)[0] for table in self.tables), self.response[row]], out=self.origin[1:])
+            # The mean of a few rows, since a fit keeps this. It is exact for a column that is constant.
+            few = slice(_ORIGIN_ROWS) if self.weights is None else self.weights.nonzero()[:_ORIGIN_ROWS, 0]
+            rows = torch.column_stack([*(_design(table, few) for table in self.tables), self.response[few]])
+            self.origin[1:] = rows[:1].sum(0) + (rows - rows[:1]).sum(0) / max(1, len(rows))
             self.origin = self.shards.first(self.origin)
         self.layout = Layout(
             intercept,

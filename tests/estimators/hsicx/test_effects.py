@@ -1,5 +1,8 @@
 """What HSICX says about the causal function: accuracy, sets, intervals and the support."""
 
+import copy
+import pickle
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -195,3 +198,25 @@ def test_noise_free_and_label_only_data_have_answers():
     assert exact.effect(torch.tensor(0.0), torch.tensor(1.0)).estimate == pytest.approx(2)
     assert inv.HSICX("linear", weight=0).fit(np.where(x > 0, "high", "low"), y, a).plot().lines
     plt.close("all")
+
+
+def test_an_unpickled_model_answers_from_summaries_or_asks_for_the_rows():
+    x, y, a = confounded_rows()
+    model = inv.HSICX("spline").fit(x, y, a)
+    early, effect = pickle.loads(pickle.dumps(model)), model.effect(0, 1)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).effect(0, 1), effect)
+    np.testing.assert_array_equal(early.outside_support(3 * x), model.outside_support(3 * x))
+    with pytest.raises(ValueError, match="restore_rows"):
+        early.effect(0, 1)
+    with pytest.raises(ValueError, match="not the arguments that were fitted"):
+        early.restore_rows(x, y, a[::-1])
+    np.testing.assert_allclose(early.restore_rows(x, y, a).effect(0, 1), effect)
+    assert copy.deepcopy(model).conf_set("x0") == model.conf_set("x0")
+
+
+@pytest.mark.parametrize("width", [1, 3, 60])
+def test_new_rows_like_the_old_ones_are_inside_the_support(rng, width):
+    old, new = rng.normal(size=(2, 3000, width)) @ rng.normal(size=(width, width))
+    model = inv.HSICX("linear", weight=0).fit(old, rng.normal(size=3000), rng.normal(size=3000))
+    beyond_a_range = ((new < old.min(0)) | (new > old.max(0))).any(1)
+    assert np.mean(model.outside_support(new) & ~beyond_a_range) < 0.005

@@ -114,3 +114,13 @@ def test_an_invalid_instrument_is_rejected():
 def test_bad_settings_are_refused(setting):
     with pytest.raises(ValueError, match=r"must be|past the limit"):
         inv.NILE(**setting).fit(*rows())
+
+
+@pytest.mark.filterwarnings("ignore::pyro_invariance.NotInvariantWarning")
+def test_a_valid_instrument_with_hundreds_of_levels_keeps_the_level():
+    judges, rejected = np.arange(1200) % 400, 0
+    for rng in map(np.random.default_rng, range(40)):
+        hidden, noise = rng.normal(size=(2, 1200))
+        x = rng.normal(size=400)[judges] + hidden
+        rejected += inv.NILE().fit(x, x + hidden + noise, [f"judge {j}" for j in judges]).status_ == "rejected"
+    assert rejected <= 6  # more has probability 0.3%
