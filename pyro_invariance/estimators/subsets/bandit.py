@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_invariance.estimators.subsets.linked import LinkedSets, link_of
 from pyro_invariance.estimators.subsets.moments import Adjustment, Moments, Units, with_intercept
 from pyro_invariance.estimators.subsets.tails import bonferroni
 from pyro_invariance.inputs.labels import Labels
@@ -26,6 +27,7 @@ class Log:
     rewards: Tensor
     propensities: Tensor
     environments: Labels
+    clusters: Tensor | None = None
 
 
 class Overlap(NamedTuple):
@@ -51,18 +53,23 @@ class Overlap(NamedTuple):
 
 
 def estimate_propensities(design: Tensor, actions: Labels, environments: Labels) -> Tensor:
-    """The probability of each action taken, by multinomial logistic regression within its environment."""
-    from sklearn.linear_model import LogisticRegression  # slow to import
+    """The probability of each action taken, by multinomial logistic regression within its environment.
+
+    Each action's probabilities are then calibrated by isotonic regression. A logger that is greedy but for a fixed
+    share of its decisions has steps, and a logistic curve through those would give its explorations huge weights.
+    """
+    from sklearn.isotonic import IsotonicRegression  # slow to import
+    from sklearn.linear_model import LogisticRegression
 
     propensities = design.new_ones(len(design))
     for rows in environments.rows():
         features = standard_features(design[rows])[:, 1:].cpu().numpy()
         taken = actions.codes[rows].unique(return_inverse=True)[1].cpu().numpy()
         if taken.any():
-            probabilities = LogisticRegression(max_iter=1000).fit(features, taken).predict_proba(features)
-            propensities[rows] = design.new_tensor(probabilities[np.arange(len(taken)), taken])
-    # A logger unlike the model gives rows probabilities near zero, and one such row would outweigh all others.
-    return propensities.clamp_min(1 / len(design))
+            scores = LogisticRegression(max_iter=1000).fit(features, taken).predict_proba(features)
+            calibrated = np.array([IsotonicRegression().fit_transform(s, taken == a) for a, s in enumerate(scores.T)])
+            propensities[rows] = design.new_tensor(calibrated[taken, np.arange(len(taken))])
+    return propensities
 
 
 def standard_features(design: Tensor) -> Tensor:
@@ -107,11 +114,12 @@ class DoublyRobust:
     rewards : shape (n, actions), with each row's own reward held out of its mu
     """
 
-    def __init__(self, design: Tensor, log: Log, n_sets: int) -> None:
-        self.design, self.log, self.n_sets = design, log, n_sets
+    def __init__(self, design: Tensor, log: Log, n_sets: int, alpha: float) -> None:
+        self.design, self.log, self.n_sets, self.alpha = design, log, n_sets, alpha
         self.environments = [(rows, standard_features(design[rows])) for rows in log.environments.rows()]
         self.left_out: list[tuple[Hashable, Hashable]] = []
         self.moments: list[Moments] = []
+        self.linked: list[LinkedSets] = []
         pooled = standard_features(design)
         self.rewards = torch.stack([self._add(action, pooled) for action in range(len(log.actions))], 1)
 
@@ -143,7 +151,10 @@ class DoublyRobust:
             scale = Units.of(outcomes[:, None]).inverse
             adjustments = [fit.adjustment(*arguments, noise) for _, fit, arguments in cells]
             standardised = [Adjustment(part.scores * scale, part.variance * scale**2) for part in adjustments]
-            self.moments.append(Moments(self.design, outcomes, [cell[0] for cell in cells], self.n_sets, standardised))
+            tested = [cell[0] for cell in cells]
+            self.moments.append(Moments(self.design, outcomes, tested, self.n_sets, log.clusters, standardised))
+            if link_of(log.rewards):
+                self.linked.append(LinkedSets(self.design, log.rewards, mean + held_out, tested, log.clusters))
         return mean + held_out
 
     def test(self, columns: Tensor) -> np.ndarray:
@@ -153,4 +164,7 @@ class DoublyRobust:
                 f"Too few rows: the test needs an action that two environments each took {SPARE_ROWS} more times than "
                 "X has columns. Merge environments or actions, or use fewer columns (screen= keeps the best)."
             )
-        return bonferroni([moments.equal_coefficients(moments.fit(columns)) for moments in self.moments])
+        tails = [moments.equal_coefficients(moments.fit(columns)) for moments in self.moments]
+        for position, linked in enumerate(self.linked):
+            tails[position] = linked.second_look(columns, tails[position], self.alpha / len(tails))
+        return bonferroni(tails)

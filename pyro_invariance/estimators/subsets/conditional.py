@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_invariance.estimators.subsets.linked import link_of, unseen_variance
+from pyro_invariance.estimators.subsets.moments import sums_by_cluster
 from pyro_invariance.estimators.subsets.tails import bonferroni, log_chi2_tail
 from pyro_invariance.inputs.labels import MIN_ENVIRONMENT_ROWS, Labels
 from pyro_invariance.rows.chunks import chunk_rows
@@ -51,9 +53,11 @@ def require_few_environments(environments: Labels) -> None:
         )
 
 
-def compare_environments(design: Tensor, fitted: Tensor, response: Tensor, environments: Labels) -> Comparison:
+def compare_environments(
+    design: Tensor, fitted: Tensor, response: Tensor, environments: Labels, clusters: Tensor | None
+) -> Comparison:
     """Test whether the out-of-fold residuals depend on the environment, given the design. Rows are in random order."""
-    n, indicators = len(response), environments.indicators()
+    n, indicators, is_bounded = len(response), environments.indicators(), link_of(response) is not None
     features = standard_columns(torch.column_stack([fitted, design]))
     basis = _smooth_functions(features)
     spare = n - basis.shape[1] - 1
@@ -66,9 +70,11 @@ def compare_environments(design: Tensor, fitted: Tensor, response: Tensor, envir
         if not contrasts.shape[1]:
             return 0.0
         directions = orthonormal_basis(contrasts, basis)
-        scores = directions * (values * inflation)[:, None]
-        total = directions.T @ values
-        statistic = total @ torch.linalg.pinv(scores.T @ scores, hermitian=True) @ total
+        scores = sums_by_cluster(directions.T * (values * inflation), clusters)
+        total, variance = directions.T @ values, scores @ scores.T
+        if is_bounded:
+            variance.diagonal().add_(unseen_variance(values) * len(environments) / n)
+        statistic = total @ torch.linalg.pinv(variance, hermitian=True) @ total
         return float(log_chi2_tail(float(statistic), directions.shape[1]))
 
     surprise = indicators - _membership(features[:, 1:], environments, indicators)
@@ -85,7 +91,8 @@ def compare_environments(design: Tensor, fitted: Tensor, response: Tensor, envir
         affordable = contrasts.shape[1] * features.shape[1] <= min(n / 5, _MOST_INTERACTIONS)
         slopes = features if affordable else features[:, :1]
         tests["slopes"] = uncorrelated(residual, (contrasts[:, :, None] * slopes[:, None, :]).flatten(1))
-    tests["spread"] = uncorrelated(freed(residual.abs() * inflation), contrasts)
+    if not is_bounded:  # else the spread follows the mean
+        tests["spread"] = uncorrelated(freed(residual.abs() * inflation), contrasts)
 
     missed = 1 - residual.square().sum() / spare / (response - fitted).var() if residual.any() else 0
     return Comparison(tests, overlap.cpu().numpy(), max(float(missed), 0))

@@ -41,7 +41,7 @@ class CausalGOF(Report):
     importance: dict[str, float]
     """For each variable or group: the variance of the fit when it alone is set at random, over that of y."""
     p_values: dict[str, float]
-    """The parts of the test: equal "mean", "slopes" and "spread"."""
+    """The parts of the test: equal "mean", "slopes" and, unless y is 0/1, a count or often zero, "spread"."""
     overlap: dict[Hashable, float]
     """For each environment: 0 if X gives it away, 1 if X says nothing about it."""
     missed: float
@@ -103,6 +103,7 @@ def causal_gof(
     y: Any,
     environments: Any,
     *,
+    clusters: Any = None,
     groups: Groups | None = None,
     alpha: float = 0.05,
     missing: str = "raise",
@@ -113,16 +114,18 @@ def causal_gof(
 
     Copies of the regressor give five-fold residuals r. With ``z = 1{environment} - P(environment | X)``, three score
     tests ask whether r is uncorrelated with z, with z times X and the fit, and whether ``|r|`` is uncorrelated with z.
-    Bonferroni's rule combines them. Rows must be independent, and environments must not act on y directly. Rejection
-    rules a causal reading out; acceptance does not prove it, and warns with :class:`LowPowerWarning` if the
-    environments overlap or differ too little. After Heinze-Deml, Peters and Meinshausen, "Invariant causal
-    prediction for nonlinear models" (2018).
+    Bonferroni's rule combines them. Rows or clusters must be independent, and environments must not act on y
+    directly. Rejection rules a causal reading out; acceptance does not prove it, and warns with
+    :class:`LowPowerWarning` if the environments overlap or differ too little. After Heinze-Deml, Peters and
+    Meinshausen, "Invariant causal prediction for nonlinear models" (2018).
 
     Parameters
     ----------
     regressor : scikit-learn regressor
         It gets an array, with dummies for labels. If it holds a ``ColumnTransformer``, it gets X's own kind of table.
     X, y, environments : shapes (n, d), (n,) and (n,)
+    clusters : shape (n,), optional
+        Rows with the same label may depend on each other. They share a fold.
     groups : {name: columns}, optional
         Columns whose importance is taken jointly.
     alpha : float
@@ -143,10 +146,10 @@ def causal_gof(
     """
     require_regressor(regressor)
     alpha, seed = require_number("alpha", alpha, below=1), resolve_seed(random_state, "random_state")
-    data, labels = read_environments(X, ("y", y), environments, missing, device)
+    data, labels = read_environments(X, ("y", y), environments, missing, device, clusters=clusters)
     covariates = Covariates.of(data.predictors.schema, groups)
     present = _presenter(regressor, X, data.predictors.schema)
-    crossing = CrossFitting(regressor, data.design(), data.response, labels, seed, present)
+    crossing = CrossFitting(regressor, data.design(), data, labels, seed, present)
     everything, rng = slice(None), np.random.default_rng([seed, 1])
     fitted, variances = np.empty(len(crossing.y)), []
     for rows, model in crossing.folds(everything):

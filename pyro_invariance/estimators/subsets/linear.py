@@ -10,9 +10,20 @@ import torch
 from scipy.special import chdtri, ndtri
 from torch import Tensor
 
-from pyro_invariance.estimators.subsets.moments import Fits, Moments, quadratic, submatrices, with_intercept
+from pyro_invariance.estimators.subsets.linked import LinkedSets, link_of
+from pyro_invariance.estimators.subsets.moments import (
+    Environment,
+    Fits,
+    Moments,
+    quadratic,
+    submatrices,
+    with_intercept,
+)
 from pyro_invariance.estimators.subsets.search import batches
+from pyro_invariance.estimators.subsets.spread import equal_spread_given
 from pyro_invariance.estimators.subsets.tails import bonferroni, log_f_tail
+from pyro_invariance.inputs.dataset import Dataset
+from pyro_invariance.inputs.labels import Labels, cluster_codes
 from pyro_invariance.rows.chunks import chunk_rows
 from pyro_invariance.stats.projection import centred, project_out, require_full_rank, require_spare_rows, unit_columns
 
@@ -20,21 +31,27 @@ from pyro_invariance.stats.projection import centred, project_out, require_full_
 class LinearSets:
     """Pooled least squares. Each test takes a batch of design columns and gives the logarithms of p-values.
 
-    The robust test skips its pass over the rows for sets whose coefficients have a p-value below ``settled``.
+    The robust tests look again, more closely, at sets that they would reject at the level ``alpha``. The spread is not
+    tested for sets whose coefficients have a p-value below ``settled``.
     """
 
     def __init__(
         self,
         design: Tensor,
-        response: Tensor,
+        data: Dataset,
         names: Sequence[str],
-        environments: Sequence[Tensor],
+        labels: Labels,
         n_sets: int,
+        alpha: float,
         settled: float,
     ) -> None:
-        self.design, self.response, self.names, self.settled = design, response, names, settled
-        self.moments, self.n = Moments(design, response, environments, n_sets), len(response)
+        self.design, self.response, self.names, self.alpha, self.settled = design, data.response, names, alpha, settled
+        self.labels, self.clusters, environments = labels, cluster_codes(data), labels.rows()
+        self.moments, self.n = Moments(design, self.response, environments, n_sets, self.clusters), data.n
         self.sizes = np.array([len(rows) for rows in environments])[:, None]
+        self.linked = None
+        if link_of(self.response):
+            self.linked = LinkedSets(design, self.response, self.response, environments, self.clusters)
 
     def _fit(self, columns: Tensor) -> Fits:
         require_spare_rows(self.n, columns.shape[1] + 2, f"sets of {columns.shape[1]} columns of X")
@@ -51,13 +68,20 @@ class LinearSets:
         return fits
 
     def mean(self, columns: Tensor) -> np.ndarray:
-        return self.moments.equal_coefficients(self._fit(columns))
+        log_p_values = self.moments.equal_coefficients(self._fit(columns))
+        return self.linked.second_look(columns, log_p_values, self.alpha) if self.linked else log_p_values
 
     def robust(self, columns: Tensor) -> np.ndarray:
+        if self.linked:  # the spread follows the mean
+            return self.mean(columns)
         fits = self._fit(columns)
         coefficients, spread = self.moments.equal_coefficients(fits), np.zeros(len(columns))
         if (undecided := np.exp(coefficients) >= self.settled).any():
             spread[undecided] = self._equal_spread(fits, torch.as_tensor(undecided, device=columns.device))
+        # Noise that follows the covariates, or is shared in clusters, also makes the quick test reject.
+        for doubted in np.flatnonzero((2 * np.exp(spread) <= self.alpha) & (2 * np.exp(coefficients) > self.alpha)):
+            closer = equal_spread_given(self.design[:, columns[doubted]], self.response, self.labels, self.clusters)
+            spread[doubted] = max(spread[doubted], closer)
         return bonferroni([coefficients, spread])
 
     def _equal_spread(self, fits: Fits, among: Tensor) -> np.ndarray:
@@ -146,12 +170,17 @@ class LinearSets:
         slopes, centre = torch.stack(sums).sum(0) / len(sets), self.moments.units.centre
         return slopes.cpu().numpy(), float(centre[-1] - slopes @ centre[:-1])
 
-    def intervals(self, sets: np.ndarray, alpha: float) -> np.ndarray:
+    def intervals(self, sets: np.ndarray, alpha: float, robust: bool) -> np.ndarray:
         """For each column, the hull of its intervals in the sets, in which its coefficient is 0 if it is left out."""
         ends = []
+        pooled = Environment(torch.column_stack([self.design, self.response]), self.moments.units, None, self.clusters)
         for _, fits in self._each(sets):
-            inflation = torch.cholesky_inverse(fits.factors).diagonal(dim1=1, dim2=2)[:, 1:]
-            errors = (inflation * (fits.mean_square / (self.n - fits.rank))[:, None]).sqrt()
+            inverse = torch.cholesky_inverse(fits.factors)
+            if robust:
+                covariance = inverse @ pooled.score_products(fits.index, fits.weights, len(sets)) @ inverse
+            else:
+                covariance = inverse * fits.mean_square[:, None, None]
+            errors = (covariance.diagonal(dim1=1, dim2=2)[:, 1:] / (self.n - fits.rank)[:, None]).sqrt()
             slopes, margins = (self._in_raw_units(fits, part) for part in (-fits.weights[:, 1:-1], errors))
             margins *= ndtri(1 - alpha / 4)
             ends += [(slopes - margins).amin(0), (slopes + margins).amax(0)]

@@ -6,9 +6,10 @@ starts at the intercept and ends at the response; a residual is the ``weights`` 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,6 +65,25 @@ def _add_to_diagonal(matrices: Tensor, amount: Tensor | float) -> Tensor:
     return matrices
 
 
+def sums_by_cluster(scores: Tensor, clusters: Tensor | None) -> Tensor:
+    """Along the last dimension. Without clusters, each row is its own."""
+    if clusters is None:
+        return scores
+    present, codes = clusters.unique(return_inverse=True)
+    return scores.new_zeros(*scores.shape[:-1], len(present)).index_add_(-1, codes, scores)
+
+
+def hansen_test(blocks: Iterable[tuple[Tensor, Tensor, int]]) -> Tensor:
+    """``min_b sum_e n_e (u_e - G_e b)' M_e^-1 (u_e - G_e b)`` for a batch, from each environment's M, [G u] and n."""
+    total: Any = 0
+    for variance, moments, n in blocks:
+        whitened = torch.linalg.solve_triangular(torch.linalg.cholesky(variance), moments, upper=False)
+        total = total + n * whitened.mT @ whitened
+    # The least value of the quadratic in b is the square of its last Cholesky pivot.
+    jitter = _JITTER * (1 + total.diagonal(dim1=1, dim2=2))
+    return torch.linalg.cholesky(_add_to_diagonal(total, jitter))[:, -1, -1].square()
+
+
 def quadratic(matrices: Tensor, weights: Tensor) -> Tensor:
     return ((matrices * weights[:, None, :]).sum(2) * weights).sum(1).clamp_min(0)
 
@@ -99,9 +119,9 @@ class Adjustment:
 class Environment:
     """One environment's rows, kept in its own units so that a far shift from the ``pooled`` ones costs no precision."""
 
-    def __init__(self, rows: Tensor, pooled: Units, adjustment: Adjustment | None) -> None:
+    def __init__(self, rows: Tensor, pooled: Units, adjustment: Adjustment | None, clusters: Tensor | None) -> None:
         own = Units.of(rows)
-        self.n, self.adjustment = len(rows), adjustment
+        self.n, self.adjustment, self.clusters = len(rows), adjustment, clusters
         self.columns = pad(own.standardise(rows).T, (0, 0, 1, 0), value=1.0).contiguous()
         self.products = self.columns @ self.columns.T / self.n
         # A pooled column is its shift plus its stretch times the environment's own column.
@@ -119,13 +139,28 @@ class Environment:
         """The weights among all columns."""
         return weights.new_zeros(len(weights), len(self.columns)).scatter_(1, index, weights)
 
-    def score_products(self, index: Tensor, weights: Tensor, tabulate: bool) -> Tensor:
-        """The mean products of the scores ``(1, x) * residual``, from fourth moments or else from the rows."""
-        regressors = index[:, :-1]
+    def score_products(self, index: Tensor, weights: Tensor, n_sets: int) -> Tensor:
+        """The mean products of the scores ``(1, x) * residual``, from fourth moments if that pays for so many sets."""
+        regressors, width = index[:, :-1], len(self.columns)
+        if self.clusters is not None:
+            step = max(1, chunk_rows(self.n * index.shape[1] // 16, index.device) // 4)
+            total = torch.cat(list(map(self._from_clusters, index.split(step), weights.split(step))))
+            return (
+                total + (0 if self.adjustment is None else submatrices(self.adjustment.variance, regressors))
+            ) / self.n
+        tabulate = width <= _WIDEST_TABULATED and min(n_sets, self.n) > width**2 / 4
         total = self._from_sums(index, weights) if tabulate else self._from_rows(index, weights)
         if self.adjustment is not None:
             total += submatrices(self._adjustment_products, regressors)
         return total / self.n
+
+    def _from_clusters(self, index: Tensor, weights: Tensor) -> Tensor:
+        values = self.columns[index]
+        scores = values[:, :-1] * (weights[:, None, :] @ values)
+        if self.adjustment is not None:
+            scores += self.adjustment.scores.T[index[:, :-1]]
+        sums = sums_by_cluster(scores, self.clusters)
+        return sums @ sums.mT
 
     def _from_rows(self, index: Tensor, weights: Tensor) -> Tensor:
         total = weights.new_zeros(len(index), index.shape[1] - 1, index.shape[1] - 1)
@@ -180,12 +215,18 @@ class Moments:
         response: Tensor,
         environments: Sequence[Tensor],
         n_sets: int,
+        clusters: Tensor | None,
         adjustments: Sequence[Adjustment] | None = None,
     ) -> None:
         rows = torch.column_stack([design, response])
         self.units, self.n_sets = Units.of(rows), n_sets
         self.environments = [
-            Environment(rows.index_select(0, own), self.units, adjustments[position] if adjustments else None)
+            Environment(
+                rows.index_select(0, own),
+                self.units,
+                adjustments[position] if adjustments else None,
+                None if clusters is None else clusters[own],
+            )
             for position, own in enumerate(environments)
         ]
         self.n = sum(environment.n for environment in self.environments)
@@ -201,21 +242,16 @@ class Moments:
         That statistic equals Hansen's J, ``min_b sum_e (u_e - G_e b)' M_e^-1 (u_e - G_e b)``, where u, G and M are
         the sums of ``x r``, ``x x'`` and ``r^2 x x'``. In this form its cost is linear in the number of environments.
         """
-        index, width = fits.index, len(self.products)
-        total, df = fits.weights.new_zeros(*index.shape, index.shape[1]), -fits.rank
-        for environment in self.environments:
+        index = fits.index
+
+        def block(environment: Environment) -> tuple[Tensor, Tensor, int]:
             weights = environment.own_weights(fits)
-            tabulate = width <= _WIDEST_TABULATED and min(self.n_sets, environment.n) > width**2 / 4
-            variance = environment.score_products(index, weights, tabulate)
+            variance = environment.score_products(index, weights, self.n_sets)
             # Directions in which the environment has no variation, or no residual, must not divide by zero.
             floor = 1e-7 * fits.mean_square + 1e-13 * (1 + weights.square().sum(1))
-            factors = torch.linalg.cholesky(_add_to_diagonal(variance, floor[:, None]))
             moments = submatrices(environment.cross, index)[:, :-1]
             moments[:, :, -1] = (moments * fits.weights[:, None, :]).sum(2)
-            whitened = torch.linalg.solve_triangular(factors, moments, upper=False)
-            total.baddbmm_(whitened.mT, whitened, alpha=environment.n)
-            df = df + factorise(submatrices(environment.products, index[:, :-1]))[1]
-        # The least value of the quadratic in b is the square of its last Cholesky pivot.
-        jitter = _JITTER * (1 + total.diagonal(dim1=1, dim2=2))
-        statistic = torch.linalg.cholesky(_add_to_diagonal(total, jitter))[:, -1, -1].square()
-        return log_chi2_tail(statistic.cpu().numpy(), df.cpu().numpy())
+            return _add_to_diagonal(variance, floor[:, None]), moments, environment.n
+
+        df = sum(factorise(submatrices(part.products, index[:, :-1]))[1] for part in self.environments) - fits.rank
+        return log_chi2_tail(hansen_test(map(block, self.environments)).cpu().numpy(), df.cpu().numpy())

@@ -15,9 +15,10 @@ from pyro_invariance.estimators.subsets.bandit import DoublyRobust, Log, Overlap
 from pyro_invariance.estimators.subsets.base import MAX_TRAINED_SETS, SubsetSearch
 from pyro_invariance.estimators.subsets.candidates import Groups
 from pyro_invariance.estimators.subsets.learners import Greedy, Powers, Trained, held_out_values
+from pyro_invariance.estimators.subsets.moments import sums_by_cluster
 from pyro_invariance.estimators.subsets.resampling import Resampling
 from pyro_invariance.estimators.subsets.search import near_best
-from pyro_invariance.inputs.labels import answer_labels, read_environments, read_labels
+from pyro_invariance.inputs.labels import answer_labels, cluster_codes, read_environments, read_labels
 from pyro_invariance.inputs.logs import read_actions, read_propensities
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, require_choice, require_count
@@ -105,15 +106,20 @@ class InvariantPolicy(SubsetSearch):
         self.device = device
         self.random_state = random_state
 
-    def fit(self, X: Any, actions: Any, rewards: Any, environments: Any, propensities: Any = None) -> Self:
+    def fit(
+        self, X: Any, actions: Any, rewards: Any, environments: Any, propensities: Any = None, *, clusters: Any = None
+    ) -> Self:
         """Fit to contexts X (n, d) and, for each row, the action's label, its reward and the environment's label.
 
         ``propensities`` are the logger's probabilities of the actions taken, shape (n,), or of all actions, one column
-        each. None estimates them by a multinomial logistic regression in each environment.
+        each. None estimates them in each environment. Rows with the same label in ``clusters``, such as one user's
+        decisions, may depend on each other.
         """
         self._forget()
         greedy, seed = self._check_settings(), resolve_seed(self.random_state, "random_state")
-        extras = {"actions": read_labels(actions, "actions"), "propensities": propensities}
+        extras = {"actions": read_labels(actions, "actions"), "propensities": propensities, "clusters": clusters}
+        if clusters is not None:
+            require_choice("test, with clusters,", self.test, ("doubly_robust",))
         data, labels = read_environments(X, ("rewards", rewards), environments, self.missing, self.device, **extras)
         taken = read_actions(data.extras.get("actions"))
         targets = taken.indicators() * (data.response - data.response.mean())[:, None]
@@ -126,8 +132,8 @@ class InvariantPolicy(SubsetSearch):
             probabilities = estimate_propensities(Powers(seen, self.degree)(seen), taken, labels)
         else:
             probabilities = read_propensities(data.extras["propensities"], taken)
-        log = Log(taken, data.response, probabilities, labels)
-        outcomes = DoublyRobust(features, log, len(members))
+        log = Log(taken, data.response, probabilities, labels, cluster_codes(data))
+        outcomes = DoublyRobust(features, log, len(members), self.alpha)
         test = outcomes.test if self.test == "doubly_robust" else Resampling(features, log, seed).test
         learner = self._learner(features, design.shape[1], outcomes.rewards, log, seed)
         eligible = self._search(data, members, owners, test)
@@ -163,7 +169,11 @@ class InvariantPolicy(SubsetSearch):
         self._choose(eligible[best])
         flags = sets[best]
         earned = held_out_values(learner, flags)
-        self.value_, self.value_std_error_ = float(earned.mean()), float(earned.std()) / math.sqrt(len(earned))
+        sums = sums_by_cluster(earned - earned.mean(), log.clusters)
+        self.value_, self.value_std_error_ = (
+            float(earned.mean()),
+            float(sums.std()) * math.sqrt(len(sums)) / len(earned),
+        )
         self._logged_value = float(log.rewards.mean())
         weights = (learner.held_out_actions(flags) == log.actions.codes) / log.propensities
         self.effective_sample_size_ = Overlap.of(weights, log.propensities).effective_sample_size

@@ -24,6 +24,7 @@ from pyro_invariance.report.summary import Cells, Summary
 from pyro_invariance.stats.outcomes import LowPowerWarning
 
 MAX_LINEAR_SETS = 2**18
+_ROBUST_TESTS = ("robust", "mean")
 _NO_OVERLAP = (
     "In every set that could be chosen, the environments overlap too little for the test to have power. "
     "Use environments that share values of X, or least squares, which can compare them across a gap."
@@ -43,8 +44,9 @@ class InvariantSets(SubsetSearch):
     regressor : scikit-learn regressor, optional
         Fitted to each set, and tested as in :func:`causal_gof`. The default is least squares.
     test : "robust", "mean", "residual" or "chow"
-        "robust" tests intercepts and slopes with a sandwich variance, and the spread by Brown and Forsythe's test;
-        "mean" leaves the spread out. For least squares and Gaussian noise there are also the t- and F-tests of
+        "robust" tests intercepts and slopes with a sandwich variance, and the spread at like values of the set;
+        "mean" leaves the spread out. For 0/1 responses and counts, both accept a logistic or log-linear mean.
+        For least squares and Gaussian noise there are also the t- and F-tests of
         causalicp ("residual") and Chow's exact test.
     prediction : "best" or "average"
         Use the best accepted set, or average those that predict about as well (stabilized regression).
@@ -113,15 +115,19 @@ class InvariantSets(SubsetSearch):
         self.device = device
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, environments: Any) -> Self:
-        """Fit to X (n, d), y (n,) and one label for each row: tensors, arrays or tables."""
+    def fit(self, X: Any, y: Any, environments: Any, *, clusters: Any = None) -> Self:
+        """Fit to X (n, d), y (n,) and one label for each row: tensors, arrays or tables.
+
+        Rows with the same label in ``clusters`` (n,), such as repeated measurements, may depend on each other.
+        """
         self._forget()
         linear = self.regressor is None
-        tests = ("robust", "mean", "residual", "chow") if linear else ("robust", "mean")
-        require_choice("test" if linear else "test, with a regressor,", self.test, tests)
+        if not linear or clusters is not None:
+            require_choice("test, with a regressor or clusters,", self.test, _ROBUST_TESTS)
+        require_choice("test", self.test, (*_ROBUST_TESTS, "residual", "chow"))
         require_choice("prediction", self.prediction, ("best", "average"))
         seed = resolve_seed(self.random_state, "random_state")
-        data, labels = read_environments(X, ("y", y), environments, self.missing, self.device)
+        data, labels = read_environments(X, ("y", y), environments, self.missing, self.device, clusters=clusters)
         targets = (data.response - data.response.mean())[:, None]
         members, design = self._propose(data, labels, targets, MAX_LINEAR_SETS if linear else MAX_TRAINED_SETS)
         self._intervals: np.ndarray | None = None
@@ -130,13 +136,13 @@ class InvariantSets(SubsetSearch):
         if linear:
             names = list(compress(data.design_names, self._kept))
             settled = 0 if self.fallback else 1e-6 * self.alpha  # a ranking needs even the tiny p-values
-            sets = LinearSets(design, data.response, names, labels.rows(), len(members), settled)
+            sets = LinearSets(design, data, names, labels, len(members), self.alpha, settled)
             if len(eligible := self._search(data, members, self._owners, getattr(sets, self.test))):
                 self._keep_linear(sets, eligible, data.design_names)
             self._keep_errors(sets.mean_squares)
         else:
             require_regressor(self.regressor)
-            fits = RegressorSets(CrossFitting(self.regressor, design, data.response, labels, seed), self.test != "mean")
+            fits = RegressorSets(CrossFitting(self.regressor, design, data, labels, seed), self.test != "mean")
             if len(eligible := self._search(data, members, self._owners, fits.test)):
                 self._keep_regressors(fits, eligible)
             self._keep_errors(lambda sets: [float(fits.losses[tuple(np.flatnonzero(own))].mean()) for own in sets])
@@ -166,7 +172,7 @@ class InvariantSets(SubsetSearch):
         self.coef_[self._kept], self.intercept_ = sets.average(columns[used])
         if self.accepted_sets_:
             self._intervals = np.zeros((len(names), 2))
-            self._intervals[self._kept] = sets.intervals(columns, self.alpha)
+            self._intervals[self._kept] = sets.intervals(columns, self.alpha, self.test in _ROBUST_TESTS)
 
     def _keep_regressors(self, fits: RegressorSets, eligible: np.ndarray) -> None:
         members = self._tested.members[eligible]
@@ -205,7 +211,7 @@ class InvariantSets(SubsetSearch):
         """Intervals for the causal coefficients, as rows of (low, high) in the order of ``coef_names_``.
 
         Each is the hull, over the accepted sets, of the least-squares interval at level alpha / 2, or of the point 0
-        for a set without the column.
+        for a set without the column. Its errors are robust unless the test is a Gaussian one.
         """
         check_is_fitted(self)
         if self._intervals is None:

@@ -18,6 +18,7 @@ from subset_helpers import draws, frame
 import pyro_invariance as inv
 from pyro_invariance.estimators.subsets import search
 from pyro_invariance.estimators.subsets.linear import LinearSets
+from pyro_invariance.inputs.labels import read_environments
 
 rejections_allowed = pytest.mark.filterwarnings("ignore::pyro_invariance.NotInvariantWarning")
 
@@ -111,7 +112,8 @@ def test_the_average_is_that_of_the_sets_within_the_bootstrap_cutoff(blanket, rn
     F, _, residual = least_squares(X, y)
     refits = (np.linalg.lstsq(F[rows], y[rows])[0] for rows in rng.integers(600, size=(2000, 600)))
     bootstrap = np.quantile([np.mean((y - F @ coef) ** 2) for coef in refits], 0.95)
-    sets = LinearSets(torch.tensor(X.to_numpy()), torch.tensor(y), list(X), [torch.arange(600)], 1, 0)
+    data, labels = read_environments(X, ("y", y), np.arange(600) % 2, "raise", None)
+    sets = LinearSets(data.design(), data, list(X), labels, 1, 0.05, 0)
     least = np.mean(residual**2)
     assert sets.cutoff(np.ones(5, bool)) - least == pytest.approx(bootstrap - least, rel=0.12)
 
