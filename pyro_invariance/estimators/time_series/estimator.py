@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -16,10 +17,11 @@ from pyro_invariance.estimators.time_series.gmm import (
     most_predictive_invariant,
     usual_hac_lags,
 )
-from pyro_invariance.estimators.time_series.lags import Lags, default_instrument_lags
+from pyro_invariance.estimators.time_series.lags import Lags, Order, default_instrument_lags, merged, run
 from pyro_invariance.estimators.time_series.prediction import Equation, Forecast
 from pyro_invariance.estimators.time_series.results import TimeSeriesResults
 from pyro_invariance.estimators.time_series.rows import LaggedRows
+from pyro_invariance.estimators.time_series.trend import Trend
 from pyro_invariance.inputs.dataset import Dataset, answer_like
 from pyro_invariance.inputs.settings import Device, require_choice, require_count, require_number
 from pyro_invariance.inputs.timeline import Timeline, read_series
@@ -39,23 +41,28 @@ class TimeSeriesIV(TimeSeriesResults):
     - conditional IV solves ``E[I(t-2) (y(t) - b X(t-1)) | I(t-3), X(t-2), y(t-1)] = 0``, and needs as many
       instruments as predictors.
 
-    The series must be a stationary linear VAR, in which nothing but I and the controls drives I, and I reaches y
-    only through X. Hidden confounders and feedback from y to X are allowed.
+    The series must be a stationary linear VAR around a trend. Nothing but I and the controls may drive I, and I
+    reaches y only through X. Hidden confounders and feedback from y to X are allowed.
 
     Parameters
     ----------
-    method : "nuisance" or "conditional"
-    order : int
-        Of the VAR: how many lags of X and y enter the equation, or how many of I are conditioned on.
-    instrument_lags : int, optional
-        How many lags of I nuisance IV uses. By default one more than it has regressors, or fewer in short series
-        and with many instruments.
+    method : "auto", "nuisance" or "conditional"
+        "auto" is nuisance IV, unless only conditional IV identifies the effect, as when that is zero or small.
+    order : int or list of lags
+        Of the VAR: how many lags of X and y enter the equation, or how many of I are conditioned on. A list such as
+        ``[1, 24, 168]`` names them.
+    instrument_lags : int or list of lags, optional
+        How many lags of I nuisance IV uses, and as many again behind each seasonal lag. By default one more than it
+        has regressors, or fewer in short series and with many instruments.
     effect_lag : int
         The steps that X takes to reach y; 0 for an effect at the same time.
     instrument_delay : int, optional
         The steps that I takes to reach X. By default 1, or 0 if ``effect_lag`` is.
-    conditioning_lags : int
+    conditioning_lags : int or list of lags
         How many lags of X and y conditional IV conditions on. 0 is valid too, but usually less precise.
+    trend : "auto" or int
+        The degree of a polynomial in time among the controls. "auto" takes the highest, up to 3, that I, X or y
+        clearly has.
     weighting : "efficient" or "2sls"
         Two-step GMM, or its first step. Both have HAC errors.
     hac_lags : int, optional
@@ -77,7 +84,7 @@ class TimeSeriesIV(TimeSeriesResults):
         If the rank is not demonstrably full, nuisance IV warns and gives the most predictive invariant model,
         which is not causal. Conditional IV raises.
     status_ : "fixed" if identified; else "invariant", "unconstrained" or "rejected"
-    control_coef_, intercept_, j_test_, p_value_, instrument_lags_, hac_lags_, n_rows_
+    method_, trend_degree_, control_coef_, intercept_, j_test_, p_value_, instrument_lags_, hac_lags_, n_rows_
 
     Examples
     --------
@@ -91,13 +98,14 @@ class TimeSeriesIV(TimeSeriesResults):
 
     def __init__(
         self,
-        method: str = "nuisance",
-        order: int = 1,
-        instrument_lags: int | None = None,
+        method: str = "auto",
+        order: int | Sequence[int] = 1,
+        instrument_lags: int | Sequence[int] | None = None,
         effect_lag: int = 1,
         *,
         instrument_delay: int | None = None,
-        conditioning_lags: int = 1,
+        conditioning_lags: int | Sequence[int] = 1,
+        trend: int | str = "auto",
         weighting: str = "efficient",
         hac_lags: int | None = None,
         series_intercepts: bool = True,
@@ -112,6 +120,7 @@ class TimeSeriesIV(TimeSeriesResults):
         self.effect_lag = effect_lag
         self.instrument_delay = instrument_delay
         self.conditioning_lags = conditioning_lags
+        self.trend = trend
         self.weighting = weighting
         self.hac_lags = hac_lags
         self.series_intercepts = series_intercepts
@@ -127,7 +136,7 @@ class TimeSeriesIV(TimeSeriesResults):
         ``series`` labels independent series. No lag reaches across a gap, a dropped row or two series.
         """
         self._forget()
-        require_choice("method", self.method, ("nuisance", "conditional"))
+        require_choice("method", self.method, ("auto", "nuisance", "conditional"))
         require_choice("weighting", self.weighting, ("efficient", "2sls"))
         self._alpha = require_number("alpha", self.alpha, below=1)
         rank_alpha = require_number("rank_alpha", self.rank_alpha, below=1)
@@ -136,46 +145,73 @@ class TimeSeriesIV(TimeSeriesResults):
         X, y, instruments, controls = map(tables.get, arguments)
         data = replace(Dataset.read(X, y, instruments, controls, missing="raise", device=None), dropped=dropped)
 
-        self._lags = self._choose_lags(data, timeline, self.instrument_lags)
-        rows, self._robust = self._sum_moments(data, timeline, self._lags)
-        factors = self._robust.data
-        rank = demonstrable_rank(factors, self._robust, rank_alpha)
-        if rank < factors.d == factors.path.rank:
-            # Identification belongs to the process. Lags that are too few to show it are weak instruments.
-            ample = self._choose_lags(data, timeline, None)
-            if ample.depth > self._lags.depth:
-                robust = self._sum_moments(data, timeline, ample)[1]
-                rank = factors.d if demonstrable_rank(robust.data, robust, rank_alpha) == factors.d else rank
-        if rank < factors.d and self.method == "conditional":
-            raise ValueError(
-                f"The model is under-identified: given the past, {factors.k} instrument(s) demonstrably move the "
-                f"{factors.d} predictor(s) in only {rank} direction(s). Add instruments, check effect_lag and "
-                'instrument_delay, or use method="nuisance", which needs fewer and copes with weak ones.'
-            )
-        self._estimate(rank, rows.hac_lags)
-        self._keep(data, timeline, rows)
+        degree = None if self.trend == "auto" else require_count('trend, unless "auto",', self.trend, least=0)
+        trend = Trend.of(data, timeline, degree)
+        detrended, is_identified = trend.among_controls(data, timeline), False
+        self._equation: Equation | None = None
+        if self.method != "conditional":
+            rows, robust, rank = self._moments("nuisance", detrended, timeline, rank_alpha)
+            self._estimate(rows, robust, rank, data, trend)
+            is_identified = self.identified_
+        d, k = (len(table.schema.design_names) for table in (data.predictors, data.instruments))
+        may_switch = self.method == "auto" and self.instrument_lags is None and k >= d and not is_identified
+        if self.method == "conditional" or may_switch:
+            rows, robust, rank = self._moments("conditional", detrended, timeline, rank_alpha)
+            if rank == d:
+                self._estimate(rows, robust, rank, data, trend)
+            elif not may_switch:
+                raise ValueError(
+                    f"The model is under-identified: given the past, {robust.data.k} instrument(s) demonstrably move "
+                    f"the {d} predictor(s) in only {rank} direction(s). {rows.lost_to_gaps()}Add instruments, check "
+                    'effect_lag and instrument_delay, or use method="nuisance", which needs fewer and copes with weak '
+                    "ones."
+                )
+        self._keep(data, timeline, trend)
         if not self.identified_:
             warnings.warn(self._verdict(), NotIdentifiedWarning, stacklevel=2)
         if self.status_ == "rejected":
             warnings.warn(MEANINGS["rejected"], NotInvariantWarning, stacklevel=2)
         return self
 
-    def _choose_lags(self, data: Dataset, timeline: Timeline, count: int | None) -> Lags:
-        order, effect = require_count("order", self.order), require_count("effect_lag", self.effect_lag, least=0)
+    def _moments(
+        self, method: str, data: Dataset, timeline: Timeline, rank_alpha: float
+    ) -> tuple[LaggedRows, RobustAndersonRubin, int]:
+        """With the number of directions in which they identify the coefficients."""
+        lags = self._choose_lags(method, data, timeline, self.instrument_lags)
+        rows, robust = self._sum_moments(data, timeline, lags)
+        factors = robust.data
+        rank = demonstrable_rank(factors, robust, rank_alpha)
+        if rank < factors.d == factors.path.rank:
+            # Identification belongs to the process. Lags that are too few to show it are weak instruments.
+            ample = self._choose_lags(method, data, timeline, None)
+            if ample.depth > lags.depth:
+                wider = self._sum_moments(data, timeline, ample)[1]
+                rank = factors.d if demonstrable_rank(wider.data, wider, rank_alpha) == factors.d else rank
+        return rows, robust, rank
+
+    def _choose_lags(self, method: str, data: Dataset, timeline: Timeline, given: Any) -> Lags:
+        order, effect = Order.read("order", self.order), require_count("effect_lag", self.effect_lag, least=0)
         delay = min(effect, 1) if self.instrument_delay is None else self.instrument_delay
         first = effect + require_count("instrument_delay", delay, least=0)
-        if self.method == "conditional":
-            if count not in (None, 1):
+        for name in ("order", "instrument_lags", "conditioning_lags"):
+            if isinstance(count := getattr(self, name), int) and count >= data.n:
+                raise ValueError(f"Too few rows: there are {data.n:,}, but {name} is {count:,}. Use fewer lags.")
+        if method == "conditional":
+            if given not in (None, 1):
                 raise ValueError(
-                    f"instrument_lags={count!r}: older lags are invalid instruments in conditional IV. Leave it out; "
+                    f"instrument_lags={given!r}: older lags are invalid instruments in conditional IV. Leave it out; "
                     "order sets how many are conditioned on."
                 )
-            past = require_count("conditioning_lags", self.conditioning_lags, least=0)
-            return Lags.conditional(order, effect, first, past)
-        if count is None:
+            return Lags.conditional(order, effect, first, Order.read("conditioning_lags", self.conditioning_lags, 0))
+        if np.iterable(given):
+            listed = [require_count("Each lag in instrument_lags", lag, least=first) for lag in given]
+            require_count("The length of instrument_lags", len(listed))
+            return Lags.nuisance(order, effect, listed)
+        if given is None:
             d, k = (len(table.schema.design_names) for table in (data.predictors, data.instruments))
-            count = default_instrument_lags(order * (d + 1), k, first, timeline)
-        return Lags.nuisance(order, effect, first, require_count("instrument_lags", count))
+            given = default_instrument_lags(max(1, order.recent) * (d + 1), k, first, timeline)
+        starts = first, *(max(first, lag + delay) for lag in order.seasonal)
+        return Lags.nuisance(order, effect, merged(*(run(s, require_count("instrument_lags", given)) for s in starts)))
 
     def _sum_moments(self, data: Dataset, timeline: Timeline, lags: Lags) -> tuple[LaggedRows, RobustAndersonRubin]:
         rows = LaggedRows(data, timeline, lags, bool(self.series_intercepts))
@@ -185,8 +221,8 @@ class TimeSeriesIV(TimeSeriesResults):
             raise ValueError(f"hac_lags={given} is not below the {rows.n} usable rows. Pass fewer, or None.")
         return rows, RobustAndersonRubin(factors, rows, None)
 
-    def _estimate(self, rank: int, hac_lags: int) -> None:
-        robust, factors = self._robust, self._robust.data
+    def _estimate(self, rows: LaggedRows, robust: RobustAndersonRubin, rank: int, data: Dataset, trend: Trend) -> None:
+        self._robust, self._lags, factors, hac_lags = robust, rows.lags, robust.data, rows.hac_lags
         self.rank_, self.identified_ = rank, rank == factors.d
         self.unidentified_directions_ = orthonormal_rows(factors.path.directions[:, rank:])
         if self.identified_:
@@ -199,28 +235,33 @@ class TimeSeriesIV(TimeSeriesResults):
             self.lag_coef_, self.status_ = most_predictive_invariant(robust, rank, self._alpha)
             self.lag_std_errors_, self.j_test_ = np.full(factors.d, np.inf), None
             self.p_value_ = invariance_p_value(robust, self.lag_coef_)
-
-    def _keep(self, data: Dataset, timeline: Timeline, rows: LaggedRows) -> None:
-        factors, names = self._robust.data, data.predictors.schema.design_names
-        self.coef_names_ = np.array(names, dtype=object)
-        self.coef_, self.std_errors_ = self.lag_coef_[: len(names)], self.lag_std_errors_[: len(names)]
         self.lag_names_ = np.array(rows.layout.names[rows.layout.predictors], dtype=object)
-        self.instrument_lags_ = len(self._lags.instruments["instruments"])
-        self.hac_lags_, self.n_rows_ = rows.hac_lags, rows.n
-        residual = factors.residual(self.lag_coef_)
+        self.hac_lags_, self.n_rows_, self._lost_to_gaps = hac_lags, rows.n, rows.lost_to_gaps()
+        residual, n_controls = (
+            factors.residual(self.lag_coef_),
+            len(data.design_names) - len(data.predictors.schema.design_names),
+        )
         others = factors.control_coef(residual)
-        self.control_coef_ = others[1 : 1 + len(data.design_names) - len(names)]
+        self.control_coef_ = others[1 : 1 + n_controls]
         intercepts = rows.intercepts(others[0], residual)
         self.intercept_ = float(np.mean(list(intercepts.values())))
-        self._clock, self._n_series = timeline.clock, len(timeline.labels)
-        self._equation = None
-        if not self._lags.conditioning:
+        if not rows.lags.conditioning:
+            slopes = self.lag_coef_, others[1 : 1 + n_controls + len(trend.degrees)]
             self._equation = Equation(
-                self._lags.regressors, self.lag_coef_, self.control_coef_, intercepts, data.schemas, timeline.clock
+                rows.lags.regressors, *slopes, intercepts, data.schemas, rows.timeline.clock, trend
             )
+
+    def _keep(self, data: Dataset, timeline: Timeline, trend: Trend) -> None:
+        names, order = data.predictors.schema.design_names, Order.read("order", self.order)
+        self.coef_names_ = np.array(names, dtype=object)
+        self.coef_, self.std_errors_ = self.lag_coef_[: len(names)], self.lag_std_errors_[: len(names)]
+        self.method_ = "conditional" if self._lags.conditioning else "nuisance"
+        self.instrument_lags_ = len(self._lags.instruments["instruments"])
+        self.trend_degree_ = max(trend.degrees, default=0)
+        self._clock, self._n_series = timeline.clock, len(timeline.labels)
         # No deeper than the fit, so that every row of the fit has this history.
-        count = min(self.order + 1, self._lags.depth - self.effect_lag)
-        self._forecast = Forecast.fit(data, timeline, Lags.history(self.effect_lag, max(count, 1)), self.coef_)
+        past = replace(order, recent=max(1, min(order.recent + 1, self._lags.depth - self.effect_lag)))
+        self._forecast = Forecast.fit(data, timeline, Lags.history(self.effect_lag, past), self.coef_)
         self._remember_columns(data)
 
     def predict(self, X: Any, y: Any, controls: Any = None, time: Any = None, series: Any = None) -> Any:

@@ -3,16 +3,46 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+
+from pyro_invariance.inputs.settings import require_count
 from pyro_invariance.inputs.timeline import Timeline
 from pyro_invariance.stats.linear.anderson_rubin import MAX_ROBUST_MOMENTS
 
-Terms = dict[str, range]
-"""The lags of "X", "y" and "instruments"."""
+Terms = dict[str, tuple[int, ...]]
+"""The lags of "X", "y" and "instruments", each in increasing order."""
 
 _ROWS_PER_MOMENT = 100
 _MOMENTS_PER_REGRESSOR = 4
+
+
+@dataclass(frozen=True)
+class Order:
+    """The lags from 1 to ``recent``, and further ones."""
+
+    recent: int
+    seasonal: tuple[int, ...] = ()
+
+    @classmethod
+    def read(cls, name: str, setting: Any, least: int = 1) -> Order:
+        """From a count, or a list of lags."""
+        if not np.iterable(setting) or isinstance(setting, str):
+            return cls(require_count(name, setting, least))
+        lags = merged(require_count(f"Each lag in {name}", lag) for lag in setting)
+        require_count(f"The length of {name}", len(lags), least)
+        recent = sum(lag == position + 1 for position, lag in enumerate(lags))
+        return cls(recent, lags[recent:])
+
+    @property
+    def lags(self) -> tuple[int, ...]:
+        return merged(run(1, self.recent), self.seasonal)
+
+    def after(self, lag: int) -> tuple[int, ...]:
+        return tuple(lag + own for own in self.lags)
 
 
 @dataclass(frozen=True)
@@ -22,29 +52,38 @@ class Lags:
     regressors: Terms
 
     @classmethod
-    def nuisance(cls, order: int, effect: int, first: int, count: int) -> Lags:
-        """``effect`` is the lag of X's effect, and ``first`` the lag of the newest of ``count`` instruments."""
-        return cls({}, {"instruments": _run(first, count)}, {"X": _run(effect, order), "y": _run(1, order)})
+    def nuisance(cls, order: Order, effect: int, instruments: Iterable[int]) -> Lags:
+        """``effect`` is the lag of X's effect."""
+        of_x = merged(run(effect, max(1, order.recent)), [lag for lag in order.seasonal if lag > effect])
+        return cls({}, {"instruments": merged(instruments)}, {"X": of_x, "y": order.lags})
 
     @classmethod
-    def conditional(cls, order: int, effect: int, first: int, past: int) -> Lags:
-        """Given the instruments' own past, the newest is independent of all that came before it."""
-        given = {"instruments": _run(first + 1, order), "X": _run(effect + 1, past), "y": _run(1, past)}
-        return cls(given, {"instruments": _run(first, 1)}, {"X": _run(effect, 1)})
+    def conditional(cls, order: Order, effect: int, first: int, past: Order) -> Lags:
+        """Given the instruments' own past, the newest (at lag ``first``) is independent of all that came before it."""
+        given = {"instruments": order.after(first), "X": past.after(effect), "y": past.lags}
+        return cls(given, {"instruments": (first,)}, {"X": (effect,)})
 
     @classmethod
-    def history(cls, effect: int, count: int) -> Lags:
+    def history(cls, effect: int, past: Order) -> Lags:
         """X at the effect's lag, beside the past that an intervention on it leaves unchanged."""
-        return cls({"X": _run(effect + 1, count), "y": _run(1, count)}, {}, {"X": _run(effect, 1)})
+        return cls({"X": past.after(effect), "y": past.lags}, {}, {"X": (effect,)})
+
+    @property
+    def needed(self) -> tuple[int, ...]:
+        parts = self.conditioning, self.instruments, self.regressors
+        return merged(*(lags for terms in parts for lags in terms.values()))
 
     @property
     def depth(self) -> int:
-        parts = self.conditioning, self.instruments, self.regressors
-        return max(lags[-1] for terms in parts for lags in terms.values() if lags)
+        return self.needed[-1]
 
 
-def _run(first: int, count: int) -> range:
+def run(first: int, count: int) -> range:
     return range(first, first + count)
+
+
+def merged(*lags: Iterable[int]) -> tuple[int, ...]:
+    return tuple(sorted(set().union(*lags)))
 
 
 def default_instrument_lags(regressors: int, instruments: int, first: int, timeline: Timeline) -> int:

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_invariance.estimators.time_series.lags import Lags, Terms
+from pyro_invariance.estimators.time_series.lags import Lags, Terms, merged
 from pyro_invariance.estimators.time_series.rows import RESPONSE, LaggedRows, lagged
+from pyro_invariance.estimators.time_series.trend import Trend
 from pyro_invariance.inputs.clock import Clock
 from pyro_invariance.inputs.containers import read_table
 from pyro_invariance.inputs.dataset import Dataset, read_design, require_fitted_controls
@@ -32,6 +33,8 @@ class Equation:
     """By series, or one under the key None."""
     schemas: Mapping[str, Schema]
     clock: Clock | None
+    trend: Trend
+    """Its coefficients are the last of the controls'."""
 
     def predict(self, X: Any, y: Any, controls: Any, time: Any, series: Any, missing: str) -> Tensor:
         require_fitted_controls(controls, self.schemas)
@@ -41,16 +44,29 @@ class Equation:
         tables, timeline, dropped = read_series(
             arguments, time, series, missing=missing, device=None, like=like, clock=self.clock
         )
-        depth = max(lags[-1] for lags in self.terms.values())
-        values, usable = tables["y"].values, timeline.has_past(depth)
+        needed = merged(*self.terms.values())
+        values, usable, depth = tables["y"].values, timeline.has_lags(needed), needed[-1]
+        if self.trend.degrees:
+            self._require_fitted_times(timeline)
         result = values.new_full((len(values) + dropped,), torch.nan)
         if usable.any():
-            columns = [table.design() for table in lagged(tables, self.terms, depth)]
+            columns = [table.design() for table in lagged(tables, self.terms, timeline, usable)]
             columns += [] if controls is None else [tables["controls"].design()[depth:]]
+            columns.append(values.new_tensor(self.trend.columns(timeline.times[depth:])))
             fitted = torch.cat(columns, 1) @ values.new_tensor(np.concatenate([self.coef, self.control_coef]))
             fitted += values.new_tensor(self._levels(timeline.series[depth:], usable, timeline.labels))
             result[timeline.rows[depth:][usable]] = fitted[usable]
         return result
+
+    def _require_fitted_times(self, timeline: Timeline) -> None:
+        """Bare rows are taken for the fitted ones if they are as many."""
+        is_placed = timeline.is_placed or (self.trend.first, self.trend.last) == (0, timeline.times.max())
+        is_dated, was_dated = (bool(clock and clock.dated) for clock in (timeline.clock, self.clock))
+        if not is_placed or is_dated != was_dated:
+            raise ValueError(
+                "The series have a trend, so a prediction needs each row's time. Pass time= as in the fit; if that had "
+                "none, its rows were 0, 1, 2 and so on."
+            )
 
     def _levels(self, series: np.ndarray, usable: np.ndarray, labels: tuple[Hashable, ...]) -> Any:
         if None in self.intercepts:

@@ -40,6 +40,8 @@ class TimeSeriesResults(Estimator):
     status_: Status
     instrument_lags_: int
     hac_lags_: int
+    trend_degree_: int
+    _lost_to_gaps: str
     _robust: RobustAndersonRubin
     _lags: Lags
     _clock: Clock | None
@@ -87,12 +89,10 @@ class TimeSeriesResults(Estimator):
         factors = self._robust.data
         verdict = (
             f"Under-identified: the instruments demonstrably move the regressors in {self.rank_} of {factors.d} "
-            "directions. The fit is the most predictive invariant model, not the causal one."
+            f"directions. {self._lost_to_gaps}The fit is the most predictive invariant model, not the causal one."
         )
         if factors.k < factors.d:
             verdict += " It is invariant to the lags in use only: raise instrument_lags, which may also identify it."
-        elif factors.k >= self.instrument_lags_ * len(self.coef_):
-            verdict += " If the cause is too high an order, or an X without effect on y, conditional IV copes."
         return verdict
 
     def summary(self) -> Summary:
@@ -107,6 +107,7 @@ class TimeSeriesResults(Estimator):
             "time step": self._clock or "1 row",
             "instrument lags": f"{self.instrument_lags_}: {_describe(self._lags.instruments)}",
             **({"given": _describe(self._lags.conditioning)} if self._lags.conditioning else {}),
+            "trend": f"of degree {self.trend_degree_}" if self.trend_degree_ else "none",
             "HAC lags": self.hac_lags_,
             "rank": f"{self.rank_} of {factors.d}",
         }
@@ -148,8 +149,8 @@ class TimeSeriesResults(Estimator):
 
 
 def _describe(terms: Terms) -> str:
-    return ", ".join(
-        lag_name(name, lags[0]) + (f" to (t-{lags[-1]})" if len(lags) > 1 else "")
-        for name, lags in terms.items()
-        if lags
-    )
+    parts = []
+    for name, lags in terms.items():
+        for run in np.split(lags, np.flatnonzero(np.diff(lags) > 1) + 1) if lags else ():
+            parts.append(lag_name(name, run[0]) + (f" to (t-{run[-1]})" if len(run) > 1 else ""))
+    return ", ".join(parts)

@@ -24,14 +24,16 @@ _SPARE_ROWS = 10
 _AUTOCORRELATION_ROWS = 2**14
 
 
-def lagged(tables: dict[str, Table], terms: Terms, depth: int) -> list[Table]:
-    """The terms, for the rows from number ``depth`` on."""
-    views = []
+def lagged(tables: dict[str, Table], terms: Terms, timeline: Timeline, usable: np.ndarray) -> list[Table]:
+    """The terms for the last rows, of which ``usable`` flags those that have them all."""
+    views, depth = [], len(timeline.rows) - len(usable)
+    is_unbroken = not (usable & ~timeline.has_past(depth)).any()
     for argument, lags in terms.items():
         table = tables[argument]
         for lag in lags:
             schema = replace(table.schema, names=tuple(lag_name(name, lag) for name in table.schema.names))
-            views.append(Table(argument, table.values[depth - lag : len(table) - lag], schema))
+            rows = slice(depth - lag, len(table) - lag) if is_unbroken else timeline.behind(lag)[depth:]
+            views.append(Table(argument, table.values[rows], schema))
     return views
 
 
@@ -46,7 +48,7 @@ class LaggedRows(Rows):
 
     def __init__(self, data: Dataset, timeline: Timeline, lags: Lags, own_levels: bool) -> None:
         self.lags, depth = lags, lags.depth
-        self.usable = timeline.has_past(depth)
+        self.timeline, self.usable = timeline, timeline.has_lags(lags.needed)
         self._require_rows(timeline, _SPARE_ROWS)
         self.ticks = timeline.ticks[depth:]
         device = data.response.device
@@ -76,15 +78,25 @@ class LaggedRows(Rows):
         if (usable := int(self.usable.sum())) < needed:
             step = f" of {timeline.clock}" if timeline.clock else ""
             raise ValueError(
-                f"Too few rows: {usable} of {len(timeline.rows)} follow {self.lags.depth} unbroken steps{step} in "
-                f"their series, but at least {needed} are needed. Add rows, fill the gaps, or use fewer lags."
+                f"Too few rows: {usable} of {len(timeline.rows)} have their lags, up to {self.lags.depth} steps{step} "
+                f"before, but at least {needed} are needed. Add rows, fill the gaps, or use fewer lags."
             )
+
+    def lost_to_gaps(self) -> str:
+        """A sentence and a space, if gaps or short series cost over half of the rows."""
+        if 2 * (usable := int(self.usable.sum())) > len(self.timeline.rows):
+            return ""
+        return (
+            f"Gaps may be the cause: only {usable:,} of the {len(self.timeline.rows):,} rows have the earlier rows "
+            "that the lags need. Fill the gaps, or use fewer lags. "
+        )
 
     def _blocks(self, data: Dataset) -> list[list[Table]]:
         lags, depth = self.lags, self.lags.depth
         controls = [] if data.controls is None else [replace(data.controls, cells=data.controls.values[depth:])]
         given, *rest = (
-            lagged(self.sources, terms, depth) for terms in (lags.conditioning, lags.instruments, lags.regressors)
+            lagged(self.sources, terms, self.timeline, self.usable)
+            for terms in (lags.conditioning, lags.instruments, lags.regressors)
         )
         return [controls + given, *rest]
 
