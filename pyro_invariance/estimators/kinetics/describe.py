@@ -12,17 +12,19 @@ SHOWN_MODELS, SHOWN_SPECIES = 5, 12
 
 def describe(fit: Any) -> Summary:
     """Of a fitted :class:`CausalKinetiX`."""
-    best, runs = fit.models_[0], fit.predictor_.training
+    best, (n_rows, n_runs) = fit.models_[0], fit._sizes
     search = "exhaustive" if fit.exhaustive_ else f"not exhaustive: {fit.n_scored_:,} scores"
     facts = {
         "target": best.target,
         "status": fit.status_,
-        "rows": describe_rows(sum(len(run.rows) for run in runs), fit.n_dropped_),
-        "runs": f"{len(runs)} in {len(best.experiment_scores)} experiments",
+        "rows": describe_rows(n_rows, fit.n_dropped_),
+        "runs": f"{n_runs} in {len(best.experiment_scores)} experiments",
         "models": f"{fit.n_models_:,}",
         "search": search + (f" from {fit.n_sweeps_:,} sweeps" if fit.n_sweeps_ else ""),
     }
     models = [("law", f"{fit.criterion} score"), *((model, model.score) for model in fit.models_[:SHOWN_MODELS])]
+    names = [" * ".join(term) or "constant" for term in best.terms]
+    rates = [("term of the best law", "rate", "2.5%", "97.5%"), *zip(names, fit.coef_, *fit.conf_int().T, strict=True)]
     species: list[tuple[Any, ...]] = [
         ("species", "weight" if fit.ranking == "weighted" else "tail", "support", "ranks")
     ]
@@ -37,4 +39,4 @@ def describe(fit: Any) -> Summary:
         notes.append("Not every model was scored, so a better one may exist. A larger budget searches further.")
     if derived := [name for name in fit.predictor_.integrator.following if name != best.target]:
         notes.append(f"Predictions compute {listed(derived)} from the predicted {best.target}.")
-    return summarise("CausalKinetiX", facts, [models, species], notes)
+    return summarise("CausalKinetiX", facts, [models, rates, species], notes)

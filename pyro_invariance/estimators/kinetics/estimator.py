@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
+from scipy.special import stdtrit
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from pyro_invariance.estimators.kinetics.figures import plot_trajectories
 from pyro_invariance.estimators.kinetics.guided import MIN_BUDGET
 from pyro_invariance.estimators.kinetics.law import Integrator, KineticModel, fit_models
 from pyro_invariance.estimators.kinetics.prediction import Predictor
+from pyro_invariance.estimators.kinetics.rates import Curves, refitted
 from pyro_invariance.estimators.kinetics.runs import read_study, replicates
 from pyro_invariance.estimators.kinetics.scoring import CRITERIA, Scorer
 from pyro_invariance.estimators.kinetics.search import LawSearch, affordable
@@ -28,6 +30,7 @@ from pyro_invariance.inputs.dataset import answer_like
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, as_names, require_choice, require_count, require_number
 from pyro_invariance.report.summary import Summary
+from pyro_invariance.rows.private import Private
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -71,8 +74,9 @@ class CausalKinetiX(Estimator):
 
     Attributes
     ----------
-    models_, best_terms_, coef_
-        The best :class:`KineticModel` objects in order, and the first one's terms and coefficients.
+    models_, best_terms_, coef_, std_errors_
+        The best :class:`KineticModel` objects in order, and the first one's terms and coefficients. Only those are
+        refitted to the trajectories; the other models keep the rougher ones of the search.
     variable_ranking_
         All species, best first. ``variable_scores_`` maps each to its weight or hypergeometric tail.
     variable_support_, variable_rank_intervals_
@@ -154,7 +158,6 @@ class CausalKinetiX(Estimator):
 
         experiments = list(dict.fromkeys(run.experiment for run in runs))
         self.models_, models, losses = fit_models(scorer, models, terms, experiments)
-        self.best_terms_, self.coef_ = list(self.models_[0].terms), self.models_[0].coefficients
         self._rank(scorer, terms, models, losses, seed)
         self.status_ = "interrupted" if search.interrupted else "fixed"
         self.n_models_ = math.comb(len(terms), size) if listed is None else len(listed)
@@ -164,8 +167,21 @@ class CausalKinetiX(Estimator):
         self.feature_names_in_ = np.array(species, dtype=object)
         measured = torch.cat([run.values for run in runs])
         scale = float(measured[:, species.index(target)].abs().max())
-        self.predictor_ = Predictor(keys, species, runs, Integrator(variables.following_target(measured), scale))
+        following, best = variables.following_target(measured), self.models_[0]
+        self.predictor_ = Predictor(keys, species, Private(runs), Integrator(following, scale))
+        self._sizes = len(measured), len(runs)
+
+        own_signs = np.zeros(len(best.terms)) if signs is None else signs[models[0, : len(best.terms)]].cpu().numpy()
+        trajectories = Curves.of(best, curves, species, following, scorer.design.noise.cpu().numpy())
+        self.models_[0], self.std_errors_ = refitted(best, trajectories, scorer.design, own_signs)
+        self.best_terms_, self.coef_ = list(best.terms), self.models_[0].coefficients
         return self
+
+    def conf_int(self, alpha: float = 0.05) -> np.ndarray:
+        """Intervals for ``coef_``, as rows of (low, high). They take the best law's terms as given."""
+        check_is_fitted(self)
+        reach = stdtrit(len(self.models_[0].experiment_scores) - 1, require_number("alpha", alpha, below=1) / 2)
+        return self.coef_[:, None] + np.outer(self.std_errors_, [reach, -reach])
 
     def _class(self, variables: Variables, rows: int, device: torch.device) -> tuple[Terms, Tensor | None, int]:
         """The terms, the models if the user listed them, and the most terms in a model."""

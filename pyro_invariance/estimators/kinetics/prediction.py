@@ -16,6 +16,7 @@ from pyro_invariance.estimators.kinetics.law import Integrator, KineticModel
 from pyro_invariance.estimators.kinetics.runs import Keys, Run, read_column, read_runs, replicates
 from pyro_invariance.inputs.containers import column_names
 from pyro_invariance.inputs.settings import require_choice
+from pyro_invariance.rows.private import Private
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Predictor:
 
     keys: Keys
     species: Sequence[str]
-    training: Sequence[Run]
+    training: Private[list[Run]]
     integrator: Integrator
 
     def _read(self, data: Any, species: Sequence[str]) -> list[Run]:
@@ -54,8 +55,10 @@ class Predictor:
         """Of new data, or else of the training runs."""
         names = [*self.integrator.predictors(model), model.target]
         if data is None:
+            if self.training.rows is None:
+                raise ValueError("A pickle leaves out the training rows. Pass the table to draw as data=.")
             columns = [self.species.index(name) for name in names]
-            runs = [replace(run, values=run.values[:, columns]) for run in self.training]
+            runs = [replace(run, values=run.values[:, columns]) for run in self.training.rows]
         else:
             runs = self._read(data, names)
         if experiment is not None:

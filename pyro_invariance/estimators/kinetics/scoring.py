@@ -25,13 +25,13 @@ class Criterion:
         self.geometric, self.worst, relative = name == "geometric", name.startswith("max"), name.endswith("relative")
         self.offset = float(relative)  # losses are ratios, from which reported scores subtract one
         self.experiment, member = design.experiment, _indicators(design.experiment)
-        self.floor = design.floor if self.geometric else 0.0
         self.units = design.noise.square() / (design.free_misfit if relative else 1)
         if self.geometric:
             points = (design.repetitions * design.curve.bincount()) @ member
             self.shares, self.sizes = design.repetitions[:, None] * member / points, torch.ones_like(points)
         else:
             self.shares, self.sizes = member / member.sum(0), member.sum(0)
+        self.floor = design.floors @ member / member.sum(0) * self.geometric
 
     def losses(self, misfits: Tensor) -> Tensor:
         """(models, experiments) from (models, curves)."""

@@ -130,9 +130,11 @@ def test_rates_are_recovered_from_ragged_data():
 
 
 def test_held_out_coefficients_are_those_of_a_fit_without_the_experiment():
-    estimator = inv.CausalKinetiX(models=[TERMS[:4]], criterion="absolute")
-    held_out = estimator.fit(ragged(), "Amadori").models_[0].held_out_coefficients[2]
-    np.testing.assert_allclose(held_out, estimator.fit(ragged().query("experiment != 2"), "Amadori").coef_)
+    estimator = inv.CausalKinetiX(models=[TERMS[:4], TERMS[:1]], criterion="absolute")
+    best, other = (model.held_out_coefficients[2] for model in estimator.fit(ragged(), "Amadori").models_)
+    without = estimator.fit(ragged().query("experiment != 2"), "Amadori")
+    np.testing.assert_allclose(other, without.models_[1].coefficients)
+    assert (abs(best - without.coef_) < without.std_errors_ / 10).all()  # one step from the fit to all experiments
 
 
 @pytest.mark.parametrize("scatter", [0.0, 0.1])
