@@ -59,13 +59,12 @@ class seeded(TorchFunctionMode):
             return function(*args, **kwargs)
         like = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
         device = torch.empty(0, device=kwargs.get("device", None if like is None else like.device)).device
-        if device.type not in ("cpu", "cuda"):
-            return function(*args, **kwargs)
-        if device not in self.generators:
-            self.generators[device] = torch.Generator(device).manual_seed(self.seed)
-        if name in _TAKE_A_GENERATOR:
-            return function(*args, **kwargs | {"generator": self.generators[device]})
-        return _with_state_of(self.generators[device], lambda: function(*args, **kwargs))
+        source = device if device.type == "cuda" else torch.device("cpu")
+        if source not in self.generators:
+            self.generators[source] = torch.Generator(source).manual_seed(self.seed)
+        if name in _TAKE_A_GENERATOR and source == device:
+            return function(*args, **kwargs | {"generator": self.generators[source]})
+        return _with_state_of(self.generators[source], lambda: function(*args, **kwargs))
 
 
 def _has_generator(args: Any, kwargs: dict[str, Any]) -> bool:

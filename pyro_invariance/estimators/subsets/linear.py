@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from pyro_invariance.estimators.subsets.moments import (
     with_intercept,
 )
 from pyro_invariance.estimators.subsets.search import batches
-from pyro_invariance.estimators.subsets.spread import equal_spread_given
+from pyro_invariance.estimators.subsets.spread import SpreadGivenCovariates
 from pyro_invariance.estimators.subsets.tails import bonferroni, log_f_tail
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.labels import Labels, cluster_codes
@@ -80,9 +81,12 @@ class LinearSets:
             spread[undecided] = self._equal_spread(fits, torch.as_tensor(undecided, device=columns.device))
         # Noise that follows the covariates, or is shared in clusters, also makes the quick test reject.
         for doubted in np.flatnonzero((2 * np.exp(spread) <= self.alpha) & (2 * np.exp(coefficients) > self.alpha)):
-            closer = equal_spread_given(self.design[:, columns[doubted]], self.response, self.labels, self.clusters)
-            spread[doubted] = max(spread[doubted], closer)
+            spread[doubted] = max(spread[doubted], self._closer_look.log_p_value(columns[doubted]))
         return bonferroni([coefficients, spread])
+
+    @cached_property
+    def _closer_look(self) -> SpreadGivenCovariates:
+        return SpreadGivenCovariates(self.design, self.response, self.labels, self.clusters)
 
     def _equal_spread(self, fits: Fits, among: Tensor) -> np.ndarray:
         """Brown and Forsythe's test: an analysis of variance of the distances from each environment's median."""

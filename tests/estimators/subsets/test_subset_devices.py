@@ -7,6 +7,8 @@ from torch import nn
 
 import pyro_invariance as inv
 
+pytestmark = pytest.mark.filterwarnings("ignore::pyro_invariance.NotInvariantWarning")
+
 
 def rows(model, device):
     data = {name: values.to(device) for name, values in inv.SCM(model, device="cpu").sample(900, seed=0).items()}
@@ -38,7 +40,20 @@ def policy(*module, known=True, **settings):
     return job
 
 
+def clustered(response):
+    def job(device):
+        X, data = rows(inv.zoo.stable_blanket(), device)
+        y, people = response(data["Y"].double(), X[:, 0]), torch.arange(900, device=device) // 3
+        model = inv.InvariantSets(fallback=1).fit(X[:, :3], y, data["E"], clusters=people)
+        check = inv.causal_gof(LinearRegression(), X[:, :2], y, data["E"], clusters=people)
+        return X.new_tensor([*model.set_p_values_.values(), check.p_value])
+
+    return job
+
+
 JOBS = {
+    "clustered clicks": clustered(lambda y, x: (y > 0).double()),
+    "clustered noise": clustered(lambda y, x: x + (x / 2).exp() * (100 * y).sin()),
     "robust": sets(prediction="average", screen=4),
     "residual": sets(test="residual"),
     "chow": sets(test="chow", max_size=3),
