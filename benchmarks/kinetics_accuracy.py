@@ -31,15 +31,17 @@ def lasso(data, target):
 
 
 def rates(device):
-    header("noise", "fitted over true rate, default", "published")
-    for noise in (0.0, 0.02, 0.05, 0.1):
-        ratios = {"geometric": [], "absolute": []}
-        for seed in SEEDS[:30]:
+    header("noise", "median fitted rate over the true one", "95% intervals cover")
+    for noise in (0.02, 0.05, 0.1):
+        ratios, covered = [], []
+        for seed in SEEDS[:60]:
             study = inv.zoo.maillard_study("Amadori", noise=noise, seed=seed)
-            for criterion, found in ratios.items():
-                fit = inv.CausalKinetiX(models=[list(study.law)], criterion=criterion, device=device)
-                found.extend(fit.fit(study.data, study.target).coef_ / list(study.law.values()))
-        row(f"{noise:.0%}", *(f"{np.median(found):.2f}" for found in ratios.values()))
+            fit = inv.CausalKinetiX(models=[list(study.law)], device=device).fit(study.data, study.target)
+            truth = np.array([study.law[term] for term in fit.best_terms_])
+            lower, upper = fit.conf_int().T
+            ratios.extend(fit.coef_ / truth)
+            covered.extend((lower <= truth) & (truth <= upper))
+        row(f"{noise:.0%}", f"{np.median(ratios):.2f}", f"{np.mean(covered):.0%}")
 
 
 def rankings(device):
