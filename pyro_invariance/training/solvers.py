@@ -122,12 +122,17 @@ def _descend(
             "model, the loss and the penalty are defined and differentiable on every row."
         )
     point, values = start, [first.value]
-    for current in descend(evaluate, first, is_whitened=whitening is not None):
+    # In whitened coordinates the gradient tells what is left to gain, before a line search is lost in rounding.
+    rounding = max(1e-14, torch.finfo(objective.problem.parameters.tensors[0].dtype).eps / 100) if whitening else 0.0
+    promise = float(first.gradient @ first.gradient) / 2
+    for current in descend(evaluate, first, is_whitened=whitening is not None) if promise > rounding else ():
         report(point := start + change(current.point, False))
         values.append(current.value)
+        if float(current.gradient @ current.gradient) / 2 < rounding:
+            break
         if len(values) > steps or (len(values) > window and values[-1 - window] - current.value < tolerance):
             break
-    return point, values, float(first.gradient @ first.gradient) / 2
+    return point, values, promise
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ class LinearSets:
             spread[undecided] = self._equal_spread(fits, torch.as_tensor(undecided, device=columns.device))
         # Noise that follows the covariates, or is shared in clusters, also makes the quick test reject.
         for doubted in np.flatnonzero((2 * np.exp(spread) <= self.alpha) & (2 * np.exp(coefficients) > self.alpha)):
-            spread[doubted] = max(spread[doubted], self._closer_look.log_p_value(columns[doubted]))
+            spread[doubted] = max(spread[doubted], self._closer_look.log_p_value(columns[doubted], self.alpha / 100))
         return bonferroni([coefficients, spread])
 
     @cached_property

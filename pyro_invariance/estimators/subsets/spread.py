@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from functools import cache, partial
+
 import torch
 from torch import Tensor
 
@@ -12,8 +15,8 @@ from pyro_invariance.rows.shards import ALONE
 from pyro_invariance.stats.projection import standard_columns
 
 _MOST_KNOTS, _ROWS_PER_KNOT = 5, 20
-_MOST_CELLS = 2**21
-"""Of the design. Past this many, a sample of the rows stands in for all."""
+_FEW_ROWS, _MOST_CELLS = 2**13, 2**21
+"""A sample of few rows settles a clear case. Past so many cells of the design, a sample stands in for all rows."""
 _MOST_GROUPS = 50
 """More environments than this are pooled in turn, since the test's cost grows with the cube of their number."""
 
@@ -25,8 +28,22 @@ class SpreadGivenCovariates:
     """
 
     def __init__(self, design: Tensor, response: Tensor, environments: Labels, clusters: Tensor | None) -> None:
-        numbers = torch.arange(len(response), device=response.device)
-        rows = ALONE.sample(numbers, _MOST_CELLS // max(1, design.shape[1])).long()
+        self.on_rows = cache(partial(_Sample, design, response, environments, clusters))
+        most = min(len(response), _MOST_CELLS // max(1, design.shape[1]))
+        self.sizes = sorted({min(_FEW_ROWS, most), most})
+
+    def log_p_value(self, columns: Tensor, settled: float) -> float:
+        for size in self.sizes:
+            if math.exp(found := self.on_rows(size).log_p_value(columns)) < settled:
+                break
+        return found
+
+
+class _Sample:
+    def __init__(
+        self, design: Tensor, response: Tensor, environments: Labels, clusters: Tensor | None, size: int
+    ) -> None:
+        rows = ALONE.sample(torch.arange(len(response), device=response.device), size).long()
         self.response, self.clusters = standard_columns(response[rows]), None if clusters is None else clusters[rows]
         self.groups = standard_columns(torch.nn.functional.one_hot(environments.codes[rows] % _MOST_GROUPS).double()).T
         self.n_knots = min(_MOST_KNOTS, len(rows) // (_ROWS_PER_KNOT * (design.shape[1] + 1)))

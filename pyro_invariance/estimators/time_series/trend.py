@@ -15,7 +15,7 @@ from pyro_invariance.inputs.timeline import Timeline
 
 MOST_DEGREE = 3
 _LEVEL = 0.001
-_MOST_ROWS = 2**13
+_MOST_ROWS = 2**12
 
 
 @dataclass(frozen=True)
