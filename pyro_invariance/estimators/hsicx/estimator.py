@@ -9,31 +9,26 @@ import numpy as np
 import torch
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyro_invariance.estimators.curves import CurveEstimator
 from pyro_invariance.estimators.hsicx import inversion
-from pyro_invariance.estimators.hsicx import phi as classes
 from pyro_invariance.estimators.hsicx.effects import CausalFunction, Effect
-from pyro_invariance.estimators.hsicx.network import Network
+from pyro_invariance.estimators.hsicx.fitting import train
 from pyro_invariance.estimators.hsicx.posterior import holds_independence
 from pyro_invariance.estimators.linear.base import position_of
 from pyro_invariance.inputs.containers import index_of, read_table, require_one_index
 from pyro_invariance.inputs.dataset import Dataset, answer_like, read_design, read_rows
-from pyro_invariance.inputs.seeding import resolve_seed, seeded
+from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, require_choice, require_number
-from pyro_invariance.inputs.streams import Streams, working_sample
+from pyro_invariance.inputs.streams import Streams
 from pyro_invariance.inputs.table import Table
 from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary
 from pyro_invariance.rows.private import Private
 from pyro_invariance.rows.shards import collective
-from pyro_invariance.scm.pyro_internals import independent_copy
 from pyro_invariance.stats.linear.anderson_rubin import Intervals
-from pyro_invariance.stats.projection import require_full_rank
-from pyro_invariance.training.constants import EXACT_FIT, MOST_MOVED, MOST_PARAMETERS
-from pyro_invariance.training.fit import Fit
-from pyro_invariance.training.moved import Moved
+from pyro_invariance.training.constants import EXACT_FIT
 from pyro_invariance.training.problem import CONDITIONAL_MEAN, INDEPENDENCE, bind_once
 from pyro_invariance.training.trainer import Trainer
 
@@ -148,7 +143,9 @@ class HSICX(CurveEstimator):
         seed = data.shards.first(resolve_seed(self.random_state, "random_state"))
         penalty = _PENALTIES[self.invariance]
         trainer = kind(penalty, self.goal, self.alpha, self.weight, seed=seed, progress=self.progress)
-        self.fit_ = self._train(trainer, data)
+        self.fit_, coefficients = train(self.phi, trainer, data)
+        if coefficients is not None:
+            self.coef_names_, self.coef_, self.control_coef_, self.intercept_ = coefficients
         self.status_, self.p_value_, self.weight_ = self.fit_.status, self.fit_.p_value, self.fit_.weight
         self.path_, self.plan_, self.model_ = self.fit_.path, self.fit_.plan, self.fit_.model
         kept = data.sample(_KEPT_ROWS)
@@ -159,73 +156,6 @@ class HSICX(CurveEstimator):
         )
         self._remember_columns(data)
         return self
-
-    def _train(self, trainer: Trainer, data: Dataset) -> Fit:
-        sample = working_sample(data)
-        design, names = sample.design(), data.predictors.schema.design_names
-        if self.phi == "mlp":
-            return self._train_network(trainer, data, sample)
-        if self.phi in ("linear", "spline"):
-            require_full_rank(Streams.of(data, sample).design(), data.design_names)
-        if self.phi == "linear":
-            fit = trainer.fit_dataset(classes.linear(design), data, sample)
-            self._read_coefficients(fit.model, 1.0, names)
-            return fit
-        phi = self.phi
-        if isinstance(phi, nn.Module):
-            phi = independent_copy(phi).to(design.device).eval()
-            if any(parameter.requires_grad for parameter in phi.parameters()):
-                with seeded(trainer.seed or 0):
-                    network = classes.LearntFeatures(phi, design, len(names))
-                return trainer.fit_dataset(network, data, sample)
-            data.shards.share([*phi.parameters(), *phi.buffers()])
-        return self._train_on_basis(
-            trainer, data, sample, classes.SplineFeatures(design[:, : len(names)]) if phi == "spline" else phi
-        )
-
-    def _train_network(self, trainer: Trainer, data: Dataset, sample: Dataset) -> Fit:
-        """Among many moved columns, an effect is sought only in what they say about the instruments.
-
-        Their other directions are invariant whatever their coefficients, and least squares would fill them with
-        confounding.
-        """
-        width, reduction = len(data.predictors.schema.design_names), None
-        if self.goal == "causal" and self.weight != 0 and MOST_MOVED < width <= MOST_PARAMETERS:
-            rows = Streams.of(sample, sample)
-            reduction = Moved.of(rows, rows).reduction
-        if reduction is None:
-            return trainer.fit_dataset(Network(sample.design(), sample.response, trainer.seed or 0), data, sample)
-        reduced = replace(data, predictors=reduction.of_table(data.predictors))
-        fit = self._train_network(trainer, reduced, working_sample(reduced))
-        count = len(reduced.predictors.schema.names)
-        plan = fit.plan.noting("inputs", f"{count} canonical variates of X", f"over {MOST_MOVED} columns are moved")
-        model = nn.Sequential(classes.FixedFeatures(reduction, width), fit.model).eval()
-        return replace(fit, model=model, schemas=data.schemas, plan=plan)
-
-    def _train_on_basis(self, trainer: Trainer, data: Dataset, sample: Dataset, phi: Any) -> Fit:
-        """The features stand in for X."""
-        design, names = sample.design(), data.predictors.schema.design_names
-        basis = classes.FixedFeatures(phi, len(names))
-        features = basis(design).detach()
-        if not features.isfinite().all():
-            raise ValueError("phi returns NaN or infinite features for some rows of X. It must be finite on all.")
-        if isinstance(phi, classes.SplineFeatures):
-            (scales, decay), names = phi.prior(features, len(names), sample.response), phi.names(names)
-        else:
-            scales, decay = classes.basis_prior(features, sample.response)
-            names = [f"phi{position}" for position in range(features.shape[1] - design.shape[1] + len(names))]
-        fit = replace(trainer, weight_decay=decay).fit_dataset(
-            classes.BasisHead(scales), data, sample, torch.no_grad()(basis.forward)
-        )
-        self._read_coefficients(fit.model, scales, names)
-        return replace(fit, model=nn.Sequential(basis, fit.model).eval())
-
-    def _read_coefficients(self, model: Any, scales: Tensor | float, names: list[str]) -> None:
-        (weights,) = model.network.parameters()
-        slopes = weights.detach()[0] * scales * model.head.spread / model.scale
-        self.coef_, self.control_coef_ = np.split(slopes.cpu().numpy(), [len(names)])
-        self.coef_names_ = np.array(names, dtype=object)
-        self.intercept_ = float(model.intercept - slopes @ model.centre)
 
     def predict(self, X: Any, controls: Any = None) -> Any:
         """Predictions of shape (n,): a tensor for tensors, else a NumPy array. Named columns go by name."""

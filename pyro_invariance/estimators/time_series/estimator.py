@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -147,25 +148,15 @@ class TimeSeriesIV(TimeSeriesResults):
 
         degree = None if self.trend == "auto" else require_count('trend, unless "auto",', self.trend, least=0)
         trend = Trend.of(data, timeline, degree)
-        detrended, is_identified = trend.among_controls(data, timeline), False
+        detrended = trend.among_controls(data, timeline)
         self._equation: Equation | None = None
-        if self.method != "conditional":
-            rows, robust, rank = self._moments("nuisance", detrended, timeline, rank_alpha)
-            self._estimate(rows, robust, rank, data, trend)
-            is_identified = self.identified_
-        d, k = (len(table.schema.design_names) for table in (data.predictors, data.instruments))
-        may_switch = self.method == "auto" and self.instrument_lags is None and k >= d and not is_identified
-        if self.method == "conditional" or may_switch:
-            rows, robust, rank = self._moments("conditional", detrended, timeline, rank_alpha)
-            if rank == d:
-                self._estimate(rows, robust, rank, data, trend)
-            elif not may_switch:
-                raise ValueError(
-                    f"The model is under-identified: given the past, {robust.data.k} instrument(s) demonstrably move "
-                    f"the {d} predictor(s) in only {rank} direction(s). {rows.lost_to_gaps()}Add instruments, check "
-                    'effect_lag and instrument_delay, or use method="nuisance", which needs fewer and copes with weak '
-                    "ones."
-                )
+        if self.method == "conditional":
+            self._estimate(*self._conditional_moments(detrended, timeline, rank_alpha), data, trend)
+        else:
+            self._estimate(*self._moments("nuisance", detrended, timeline, rank_alpha), data, trend)
+            if self.method == "auto" and self.instrument_lags is None and not self.identified_:
+                with suppress(ValueError):  # then conditional IV cannot identify the effect either
+                    self._estimate(*self._conditional_moments(detrended, timeline, rank_alpha), data, trend)
         self._keep(data, timeline, trend)
         if not self.identified_:
             warnings.warn(self._verdict(), NotIdentifiedWarning, stacklevel=2)
@@ -187,6 +178,19 @@ class TimeSeriesIV(TimeSeriesResults):
             if ample.depth > lags.depth:
                 wider = self._sum_moments(data, timeline, ample)[1]
                 rank = factors.d if demonstrable_rank(wider.data, wider, rank_alpha) == factors.d else rank
+        return rows, robust, rank
+
+    def _conditional_moments(
+        self, data: Dataset, timeline: Timeline, rank_alpha: float
+    ) -> tuple[LaggedRows, RobustAndersonRubin, int]:
+        rows, robust, rank = self._moments("conditional", data, timeline, rank_alpha)
+        if rank < robust.data.d:
+            raise ValueError(
+                f"The model is under-identified: given the past, {robust.data.k} instrument(s) demonstrably move the "
+                f"{robust.data.d} predictor(s) in only {rank} direction(s). {rows.lost_to_gaps()}Add instruments, "
+                'check effect_lag and instrument_delay, or use method="nuisance", which needs fewer and copes with '
+                "weak ones."
+            )
         return rows, robust, rank
 
     def _choose_lags(self, method: str, data: Dataset, timeline: Timeline, given: Any) -> Lags:
