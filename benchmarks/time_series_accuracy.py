@@ -69,7 +69,7 @@ def design_a():
 
 
 def coverage():
-    header("design", "steps", "default: identified", "coverage", "conditional: identified", "coverage")
+    header("design", "steps", "nuisance: identified", "coverage", "conditional: identified", "coverage")
     same_time = np.zeros((4, 4))
     same_time[2, 0], same_time[3, 2] = 0.8, 0.5
     instant = VARModel([[0.7, 0, 0, 0], [0, 0.6, 0, 0], [0, 0.7, 0.3, 0.1], [0, 0.8, 0, 0.5]], 1, same_time=same_time)
