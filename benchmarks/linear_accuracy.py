@@ -17,8 +17,11 @@ PUBLISHED = {
     (2, 0.9, 0.3, 150): (0.631, 0.130, 0.128, 0.119, 0.236),
 }
 MODELS = {
-    **{kappa: inv.KClass(kappa, fit_intercept=False) for kappa in ("ols", "2sls", "fuller(1)", "fuller(4)")},
-    "PULSE": inv.PULSE(convention="pulse_r_package", beyond_2sls=False, fit_intercept=False),
+    **{
+        kappa: inv.KClass(kappa, covariance="classical", fit_intercept=False)
+        for kappa in ("ols", "2sls", "fuller(1)", "fuller(4)")
+    },
+    "PULSE": inv.PULSE(convention="pulse_r_package", beyond_2sls=False, covariance="classical", fit_intercept=False),
 }
 
 

@@ -1,10 +1,11 @@
-"""The linear family beside ivmodels and linearmodels: 5 predictors, 10 instruments, 10 controls (PULSE: none)."""
+"""The linear family beside its peers: 5 predictors, 10 instruments, 10 controls (PULSE: none)."""
 
 import multiprocessing
 import resource
 
 import numpy as np
 import pandas as pd
+import pyfixest
 from ivmodels import KClass
 from ivmodels.models.anchor_regression import AnchorRegression
 from ivmodels.models.pulse import PULSE
@@ -45,8 +46,8 @@ def against_peers(n, device):
     X, y, Z, W = design(n)
     frames = frame(X, "x"), pd.Series(y), frame(Z, "z"), frame(W, "w")
     liml, pulse, anchor = (
-        inv.KClass("liml", device=device),
-        inv.PULSE(device=device),
+        inv.KClass("liml", covariance="classical", device=device),
+        inv.PULSE(covariance="classical", device=device),
         inv.AnchorRegression(5, device=device),
     )
     peer_liml, peer_pulse = KClass("liml"), PULSE()
@@ -60,7 +61,7 @@ def against_peers(n, device):
         lambda: anchor.fit(X, y, Z, W),
         lambda: AnchorRegression(5).fit(X, y, Z, W),
     )
-    robust, exogenous = inv.KClass(covariance="robust", device=device), np.column_stack([np.ones(n), W])
+    robust, exogenous = inv.KClass("2sls", device=device), np.column_stack([np.ones(n), W])
     compare(
         f"2SLS with robust errors beside linearmodels, n = {n:,}",
         lambda: robust.fit(X, y, Z, W),
@@ -73,6 +74,28 @@ def against_peers(n, device):
     )
 
 
+def against_pyfixest(n, moves, device):
+    """Ten rows a worker and ten workers a firm. In each row a worker changes firm with probability ``moves``."""
+    rng = np.random.default_rng(n)
+    worker, (z, h, e) = np.arange(n) // 10, rng.normal(size=(3, n))
+    spell = np.cumsum((np.arange(n) % 10 == 0) | (rng.random(n) < moves))
+    firm = rng.integers(n // 100, size=n + 1)[spell]
+    level = rng.normal(size=n)[worker] + rng.normal(size=n)[firm]
+    table = pd.DataFrame({"z": z, "x": z + h + level, "worker": worker, "firm": firm})
+    table["y"] = table["x"] + h + e + level
+    model = inv.KClass("2sls", device=device)
+
+    def ours():
+        effects = table[["worker", "firm"]].astype("category")
+        return model.fit(table["x"], table["y"], table["z"], effects, clusters=table["firm"]).std_errors_[0]
+
+    def peer():
+        return pyfixest.feols("y ~ 1 | worker + firm | x ~ z", table, vcov={"CRV1": "firm"}).se()["x"]
+
+    compare(f"2SLS, two fixed effects, clusters, {moves:.0%} moves, beside pyfixest, n = {n:,}", ours, peer)
+    np.testing.assert_allclose(ours(), peer(), rtol=1e-5)
+
+
 if __name__ == "__main__":
     device = options(__doc__).device
     # First, and in fresh processes, since a peak of memory cannot be reset.
@@ -81,6 +104,8 @@ if __name__ == "__main__":
     header("job", "ours", "peer", "ratio")
     for n in (3000, 10**6):
         against_peers(n, device)
+        for moves in (1, 0.1):
+            against_pyfixest(n, moves, device)
     header("job without a peer", "result")
     row("extra memory at 1e6 rows (208 MB of input): arrays, DataFrames", "{:.0f} MB, {:.0f} MB".format(*memory))
     scm = inv.SCM(inv.zoo.underidentified_linear, "H", device=device)

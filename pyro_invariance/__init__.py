@@ -28,6 +28,7 @@ from pyro_invariance.scm.interventions import Mechanism
 from pyro_invariance.scm.model import SCM
 from pyro_invariance.scm.risk import Risk
 from pyro_invariance.stats.linear.diagnosis import Diagnosis, diagnose
+from pyro_invariance.stats.linear.first_stage import FirstStageRegression
 from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.outcomes import (
     LowPowerWarning,
@@ -51,6 +52,7 @@ __all__ = [
     "CausalKinetiX",
     "Diagnosis",
     "Effect",
+    "FirstStageRegression",
     "Fit",
     "HSICPenalty",
     "Identification",

@@ -167,12 +167,28 @@ def _read_column(column: Any, argument: str, name: str) -> Table:
         table = _read_array(
             (series if series.dtype == nw.Float32 else series.cast(nw.Float64)).to_numpy(), argument, name
         )
+    elif series.implementation.is_pandas() and series.dtype in (
+        nw.Categorical,
+        nw.Enum,
+        nw.String,
+    ):
+        table = _read_pandas_labels(series.to_native(), argument, name, series.dtype != nw.String)
     else:
         labels = np.fromiter(series.to_list(), dtype=object, count=len(series))
         labels[series.is_null().to_numpy()] = None
-        declared = series.dtype in (nw.Categorical, nw.Enum)
-        table = _read_objects(labels, argument, name, categorical=declared)
+        table = _read_objects(labels, argument, name, series.dtype in (nw.Categorical, nw.Enum))
     return replace(table, index=nw.maybe_get_index(series))
+
+
+def _read_pandas_labels(series: Any, argument: str, name: str, categorical: bool) -> Table:
+    """Each distinct label is read once, and whole numbers need no reading at all."""
+    codes, distinct = series.factorize(use_na_sentinel=False)
+    if categorical and not distinct.hasnans and (values := np.asarray(distinct)).dtype.kind in "iu":
+        levels, ranks = np.unique(values, return_inverse=True)
+        table = Table(argument, torch.from_numpy(ranks).double()[:, None], Schema((name,), (tuple(levels.tolist()),)))
+    else:
+        table = _read_objects(np.asarray(distinct, dtype=object), argument, name, categorical)
+    return replace(table, cells=table.cells.index_select(0, torch.from_numpy(codes)))
 
 
 def _read_array(data: Any, argument: str, name: str | None = None) -> Table:
@@ -253,11 +269,11 @@ def _read_objects(cells: np.ndarray, argument: str, name: str, categorical: bool
         cleaned = {cell: _clean(cell) for cell in dict.fromkeys(cells)}
     except TypeError as error:
         raise ValueError(f"{where} holds nested values. Give each number or label its own column.") from error
-    distinct = set(cleaned.values()) - {None}
+    distinct: set[Any] = set(cleaned.values()) - {None}
     levels: Levels | None = None
-    is_numeric = all(isinstance(label, numbers.Real | Decimal | np.bool_) for label in distinct)
+    is_numeric = all(issubclass(kind, numbers.Real | Decimal | np.bool_) for kind in set(map(type, distinct)))
     if categorical or not is_numeric or (argument in _GROUPINGS and _has_long_values(np.array(list(distinct)))):
-        levels = tuple(sorted(distinct, key=label_order))
+        levels = tuple(sorted(distinct, key=None if is_numeric else label_order))
         if not categorical and argument not in _GROUPINGS:
             refuse_false_labels(levels, where)
         if not categorical and argument != "clusters":  # those are often case-sensitive codes

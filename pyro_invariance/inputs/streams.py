@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pyro_invariance.inputs.dataset import Dataset
@@ -32,6 +33,12 @@ class Stream:
     @classmethod
     def whole(cls, table: Table) -> Stream:
         return cls(table, table.values)
+
+    def columns(self, positions: list[int]) -> Stream:
+        if len(positions) == len(self.sample.schema.names):
+            return self
+        chosen = self.sample.cells.new_tensor(positions, dtype=torch.long)
+        return Stream(self.sample.columns(positions), rowwise(lambda rows: rows.index_select(1, chosen), self.values))
 
     def design(self) -> Matrix:
         return rowwise(partial(self.sample.schema.design, argument=self.sample.argument), self.values)

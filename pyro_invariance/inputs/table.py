@@ -38,6 +38,11 @@ class Schema:
     """The shape of one row where that is not a vector (an image)."""
     within: Schema | None = None
     """For controls that were named among X's columns: the schema of that X."""
+    complete: str | None = None
+    """The label column that has a dummy for its first category too, in place of an intercept."""
+
+    def first_dummy(self, name: str) -> int:
+        return int(name != self.complete)
 
     @property
     def given_names(self) -> tuple[str, ...]:
@@ -49,7 +54,7 @@ class Schema:
         """Column names once each label column has become dummies for all but its first category."""
         names: list[str] = []
         for name, levels in zip(self.names, self.levels, strict=True):
-            names += [name] if levels is None else [f"{name}[{level}]" for level in levels[1:]]
+            names += [name] if levels is None else [f"{name}[{level}]" for level in levels[self.first_dummy(name) :]]
         return names
 
     def design(self, values: Tensor, argument: str) -> Tensor:
@@ -66,7 +71,8 @@ class Schema:
                     f"{argument}: column {name!r} has {len(levels):,} categories in {len(values):,} rows, "
                     f"past the limit of {MAX_DUMMY_CELLS:,} dummy cells. Merge categories or drop the column."
                 )
-            blocks.append((column[:, None] == torch.arange(1, len(levels), device=column.device)).double())
+            categories = torch.arange(self.first_dummy(name), len(levels), device=column.device)
+            blocks.append((column[:, None] == categories).double())
         return torch.cat(blocks, 1)
 
 
@@ -103,22 +109,34 @@ class Table:
                 kept[column] = tuple(levels[int(code)] for code in present.tolist())
         return Table(self.argument, values, replace(self.schema, levels=tuple(kept)))
 
+    def columns(self, positions: Sequence[int]) -> Table:
+        own = self.schema
+        if list(positions) == list(range(len(own.names))):
+            return self
+        names, levels = tuple(own.names[i] for i in positions), tuple(own.levels[i] for i in positions)
+        schema = Schema(names, levels, own.named, complete=own.complete)
+        return Table(self.argument, self.cells[:, list(positions)], schema, self.index)
+
+    def without(self, positions: Sequence[int]) -> Table:
+        return self.columns([position for position in range(len(self.schema.names)) if position not in positions])
+
     def split(self, names: Sequence[str]) -> tuple[Table, Table]:
         """The other columns, and the named ones as controls."""
-        own, chosen = self.schema, [self.schema.names.index(name) for name in names]
+        chosen = [self.schema.names.index(name) for name in names]
+        controls = self.columns(chosen)
+        within = replace(controls.schema, within=self.schema)
+        return self.without(chosen), replace(controls, argument="controls", schema=within)
 
-        def part(argument: str, columns: list[int], within: Schema | None) -> Table:
-            names, levels = tuple(own.names[i] for i in columns), tuple(own.levels[i] for i in columns)
-            return Table(argument, self.cells[:, columns], Schema(names, levels, own.named, within=within), self.index)
-
-        others = [column for column in range(len(own.names)) if column not in chosen]
-        return part(self.argument, others, None), part("controls", chosen, own)
+    def codes(self, position: int) -> Tensor:
+        """The category numbers of a label column."""
+        return self.cells[:, position].long()
 
     def groups(self) -> Tensor:
         """For each row, the number of its combination of values."""
-        groups = self.values[:, 0].unique(return_inverse=True)[1]
+        groups = _ranks(self.values[:, 0])
         for column in self.values.T[1:]:
-            groups = (groups * len(self) + column.unique(return_inverse=True)[1]).unique(return_inverse=True)[1]
+            ranks = _ranks(column)
+            groups = _ranks(groups * (int(ranks.max()) + 1) + ranks)
         return groups
 
     def design(self) -> Tensor:
@@ -129,11 +147,11 @@ class Table:
         """``design() @ slopes``, without forming dummies."""
         if not any(self.schema.levels):
             return self.values @ slopes
-        parts = slopes.split([1 if levels is None else len(levels) - 1 for levels in self.schema.levels])
-        terms = [
-            column * part if levels is None else torch.cat([part.new_zeros(1), part])[column.long()]
-            for column, part, levels in zip(self.values.T, parts, self.schema.levels, strict=True)
-        ]
+        terms, start = [], 0
+        for column, name, levels in zip(self.values.T, self.schema.names, self.schema.levels, strict=True):
+            skipped = self.schema.first_dummy(name)
+            part = slopes[start : (start := start + (1 if levels is None else len(levels) - skipped))]
+            terms.append(column * part if levels is None else torch.cat([part.new_zeros(skipped), part])[column.long()])
         return sum(terms[1:], terms[0])
 
     def conform(self, schema: Schema) -> Table:
@@ -177,3 +195,11 @@ class Table:
                 f"those fitted are {listed(fitted)}. Drop these rows or refit with them."
             )
         return column.masked_scatter(known, column.new_tensor([numbers[label] for label in labels])[codes])
+
+
+def _ranks(column: Tensor) -> Tensor:
+    """Each value's position among the distinct ones. Small whole numbers, as most labels are, need no sorting."""
+    offsets = (column - column.min()).long()
+    if int(offsets.min()) >= 0 and int(offsets.max()) < 4 * len(column) and (offsets + column.min() == column).all():
+        return (offsets.bincount().clamp(max=1).cumsum(0) - 1)[offsets]
+    return column.unique(return_inverse=True)[1]

@@ -14,8 +14,8 @@ from pyro_invariance.inputs.labels import read_clusters
 from pyro_invariance.inputs.seeding import permutations
 from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.rows.lazy import LazyRows, collect, n_rows, shards_of, total
+from pyro_invariance.stats.controls import ControlSpace
 from pyro_invariance.stats.null_law import InvarianceTest, permutation_test
-from pyro_invariance.stats.projection import orthonormal_basis, project_out
 
 _PERMUTATIONS = 199
 
@@ -202,8 +202,7 @@ class BoundForward(BoundPenalty):
     def __init__(self, penalty: Penalty, instruments: Stream, controls: Stream | None) -> None:
         super().__init__(n_rows(instruments.values))
         self.penalty, self.index = penalty, instruments.sample.index
-        basis = None if controls is None else orthonormal_basis(controls.design())
-        adjusted = project_out(instruments.design(), basis)
+        adjusted = instruments.design() if controls is None else ControlSpace(controls).remove(instruments.design())
         if penalty.has_sums and isinstance(adjusted, LazyRows):
             self.instruments = adjusted
         else:

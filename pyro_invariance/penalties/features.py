@@ -11,8 +11,9 @@ from torch import Tensor
 from pyro_invariance.inputs.settings import require_number
 from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.penalties.base import BoundForward, BoundPenalty, Penalty, read_instruments
-from pyro_invariance.rows.lazy import LazyRows, Matrix, n_rows, rowwise, shards_of, total
+from pyro_invariance.rows.lazy import Matrix, n_rows, rowwise, shards_of, total
 from pyro_invariance.rows.shards import Shards
+from pyro_invariance.stats.controls import ControlSpace
 from pyro_invariance.stats.null_law import InvarianceTest, studentised_product_and_law, with_lengths
 from pyro_invariance.stats.projection import centred, cross, project_out
 
@@ -100,23 +101,22 @@ class BoundFeatures(BoundPenalty):
     """``|Phi' Psi / n|^2`` for features Phi of the residual and fixed, centred features Psi."""
 
     features: Any
-    control_basis: Any
 
     def __init__(
         self,
         features: Matrix,
-        control_basis: Matrix | None,
+        controls: ControlSpace | None,
         clusters: Stream | None,
         unbiased: bool,
         scale: float | None,
     ) -> None:
         super().__init__(n_rows(features))
         self.clusters, self.unbiased, self.scale, self.shards = clusters, unbiased, scale, shards_of(features)
-        if isinstance(features, Tensor) and not isinstance(control_basis, LazyRows):
+        self.controls = controls
+        if isinstance(features, Tensor):
             self.register_buffer("features", features, persistent=False)
-            self.register_buffer("control_basis", control_basis, persistent=False)
         else:
-            self.features, self.control_basis = features, control_basis
+            self.features = features
 
     def standardise(self, residual: Tensor) -> Tensor:
         """The residual, centred and in units of its scale."""
@@ -132,7 +132,7 @@ class BoundFeatures(BoundPenalty):
 
     def adjusted(self, residual: Tensor) -> Tensor:
         """The residual of all rows, without the part that the controls explain."""
-        return project_out(residual.to(self.features.device, self.features.dtype), self.control_basis)
+        return project_out(residual.to(self.features.device, self.features.dtype), self.controls)
 
     def value(self, residual: Tensor, rows: Tensor | None) -> Tensor:
         if residual.device != self.features.device:
@@ -156,11 +156,11 @@ class BoundFeatures(BoundPenalty):
     def robust_test(self, standard: Tensor) -> InvarianceTest:
         """A test that lets the moments' covariance differ between rows, and rows depend on their cluster."""
         left = centred(rowwise(lambda some, _: self.residual_features(some), standard, self.features))
-        if self.control_basis is None:
+        if self.controls is None:
             leverage = rowwise(lambda rows: torch.full_like(rows[:, :1], 1 / self.n), self.features)
         else:
-            leverage = rowwise(lambda rows: rows.square().sum(1, keepdim=True) + 1 / self.n, self.control_basis)
-        left = project_out(left, self.control_basis)
+            leverage = self.controls.leverage()
+        left = project_out(left, self.controls)
         statistic, law = studentised_product_and_law(left, self.features, leverage, self.clusters)
         return InvarianceTest(statistic / self.n**2, law.p_value(statistic))
 

@@ -121,7 +121,7 @@ class _BoundHSIC(BoundFeatures):
 
     def test_vector(self, residual: Tensor) -> InvarianceTest:
         standard = self.standardise(self.adjusted(residual))
-        if self.control_basis is not None or self.clusters:
+        if self.controls is not None or self.clusters:
             return self.robust_test(standard)
         step = chunk_rows(len(self.nodes), standard.device)
         summed = in_steps(lambda some, other: raw_sums(self.residual_features(some), other), step)

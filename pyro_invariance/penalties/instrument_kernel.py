@@ -10,7 +10,8 @@ import torch
 from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.penalties.landmarks import stream_features
 from pyro_invariance.penalties.residual_kernel import whitening
-from pyro_invariance.rows.lazy import Matrix, n_rows, rowwise
+from pyro_invariance.rows.lazy import n_rows, rowwise
+from pyro_invariance.stats.controls import ControlSpace
 from pyro_invariance.stats.groups import Indicators, count_categories, group_shares
 from pyro_invariance.stats.projection import cross, orthonormal_basis, project_out, require_free_instruments
 
@@ -34,8 +35,8 @@ class InstrumentKernel:
         shares = group_shares(instruments.values, count)
         return Indicators((shares + _RIDGE * shares.max()).rsqrt() if self.whiten else torch.ones_like(shares), shares)
 
-    def features(self, instruments: Stream, controls: Stream | None) -> tuple[Any, Matrix | None]:
-        """Centred features of the instruments, and the basis of functions of the controls that is regressed out."""
+    def features(self, instruments: Stream, controls: Stream | None) -> tuple[Any, ControlSpace | None]:
+        """Centred features of the instruments, and the functions of the controls that are regressed out."""
         if self.bandwidth is not None:
             return self._features(instruments, controls)
         key = self, id(controls)
@@ -43,8 +44,8 @@ class InstrumentKernel:
             instruments.derived[key] = self._features(instruments, controls)
         return instruments.derived[key]
 
-    def _features(self, instruments: Stream, controls: Stream | None) -> tuple[Any, Matrix | None]:
-        control_basis = None if controls is None else _smooth_functions(controls)
+    def _features(self, instruments: Stream, controls: Stream | None) -> tuple[Any, ControlSpace | None]:
+        space = None if controls is None else _smooth_functions(controls)
         features = stream_features(
             instruments,
             tolerance=1e-4 if self.whiten else 1e-7,
@@ -54,23 +55,24 @@ class InstrumentKernel:
             widen=_WIDEN if self.whiten else 1.0,
             short_tails=self.whiten,
         )
-        if control_basis is not None:
+        if space is not None:
             schema = instruments.sample.schema
             # The controls cannot determine a label that has more dummies than they have functions.
-            if all(len(levels or ()) <= control_basis.shape[1] + 1 for levels in schema.levels):
-                require_free_instruments(schema.names, orthonormal_basis(instruments.design(), control_basis).shape[1])
-            features = project_out(features, control_basis)
+            if all(len(levels or ()) <= space.rank + 1 for levels in schema.levels):
+                require_free_instruments(schema.names, orthonormal_basis(instruments.design(), space).shape[1])
+            features = project_out(features, space)
         if self.whiten:
             covariance = cross(features, features) / n_rows(features)
             mixing = whitening(covariance, _RIDGE * float(torch.linalg.eigvalsh(covariance)[-1]))
             features = rowwise(lambda rows: (mixing.T @ rows.T).T, features, keep=True)
-        return features, control_basis
+        return features, space
 
 
-def _smooth_functions(controls: Stream) -> Matrix:
-    """An orthonormal basis: the controls themselves, then the leading features of their kernel."""
-    linear = orthonormal_basis(controls.design())
-    # More features leave less of the controls' influence behind, but each uses up a row's worth of data.
-    max_rank = max(1, min(200, len(controls.sample) // 10))
-    curved = orthonormal_basis(stream_features(controls, tolerance=1e-4, max_rank=max_rank, widen=_WIDEN), linear)
-    return rowwise(lambda *parts: torch.cat(parts, 1), linear, curved, keep=True)
+def _smooth_functions(controls: Stream) -> ControlSpace:
+    """The controls themselves, then the leading features of the kernel of those that are not absorbed."""
+    space = ControlSpace(controls)
+    if space.rest:
+        # More features leave less of the controls' influence behind, but each uses up a row's worth of data.
+        max_rank = max(1, min(200, len(controls.sample) // 10))
+        space.extend(stream_features(space.rest, tolerance=1e-4, max_rank=max_rank, widen=_WIDEN))
+    return space

@@ -17,7 +17,9 @@ from pyro_invariance.penalties.features import (
 )
 from pyro_invariance.penalties.groups import BoundGroups
 from pyro_invariance.rows.lazy import n_rows, rowwise, total
+from pyro_invariance.stats.controls import ControlSpace
 from pyro_invariance.stats.groups import Indicators, count_categories, group_shares
+from pyro_invariance.stats.linear.robust import self_normalised_p_value
 from pyro_invariance.stats.null_law import InvarianceTest, cluster_sums
 from pyro_invariance.stats.projection import (
     cross,
@@ -65,31 +67,33 @@ class MomentPenalty(FeaturePenalty):
             shares = group_shares(instruments.values, count)
             indicators, rank = Indicators(shares.rsqrt().nan_to_num(posinf=0.0), shares), int(shares.count_nonzero())
             return _GroupedMoments(indicators, rank - 1, False, instruments.values, None, None, self.unbiased, scale)
-        control_basis = None if controls is None else orthonormal_basis(controls.design())
-        basis = orthonormal_basis(instruments.design(), control_basis)
+        space = None if controls is None else ControlSpace(controls)
+        basis = orthonormal_basis(instruments.design(), space)
         require_free_instruments(instruments.sample.schema.names, basis.shape[1])
         features = rowwise(partial(torch.mul, other=n_rows(basis) ** 0.5), basis)
-        return _BoundMoments(basis.shape[1], self.robust, features, control_basis, clusters, self.unbiased, scale)
+        return _BoundMoments(basis.shape[1], self.robust, features, space, clusters, self.unbiased, scale)
 
 
 class _BoundMoments(BoundFeatures):
     def __init__(self, rank: int, robust: bool, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.n_moments, self.robust = rank, robust
-        self.residual_df = self.n - rank - 1 - (0 if self.control_basis is None else self.control_basis.shape[1])
+        self.residual_df = self.n - rank - 1 - (0 if self.controls is None else self.controls.rank)
         require_spare_rows(self.n, self.n - self.residual_df, "the instruments and controls")
 
     def test_vector(self, residual: Tensor) -> InvarianceTest:
         scores = z_scores(self.adjusted(residual), self.shards)
         moments = total(self.cross_product, scores, self.features).flatten()
-        if self.robust or self.clusters:
-            products = rowwise(lambda rows, some: rows * some[:, None], self.features, scores)
-            if self.clusters:
-                products = cluster_sums(torch.clone, self.clusters, products)
-            statistic = float(moments @ torch.linalg.pinv(cross(products, products), hermitian=True) @ moments)
-        else:
+        if not (self.robust or self.clusters):
             statistic = self.residual_df * float(moments @ moments) / self.n**2
-        return InvarianceTest(statistic, float(chdtrc(self.n_moments, statistic)))
+            return InvarianceTest(statistic, float(chdtrc(self.n_moments, statistic)))
+        products = rowwise(lambda rows, some: rows * some[:, None], self.features, scores)
+        if self.clusters:
+            products = cluster_sums(torch.clone, self.clusters, products)
+        statistic = float(moments @ torch.linalg.pinv(cross(products, products), hermitian=True) @ moments)
+        terms = int(products.any(1).sum()) if self.clusters else self.residual_df + moments.numel()
+        statistic *= 1 if self.clusters else terms / self.n  # the controls have shrunk each row's residual
+        return InvarianceTest(statistic, float(self_normalised_p_value(statistic, moments.numel(), terms)))
 
 
 class _GroupedMoments(BoundGroups, _BoundMoments):

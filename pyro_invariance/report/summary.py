@@ -57,6 +57,14 @@ def summarise(title: str, facts: Mapping[str, Any], tables: Sequence[Cells] = ()
     return summary
 
 
+def as_frame(cells: Cells, index: int = 1) -> Any:
+    """A pandas table, indexed by its first columns."""
+    import pandas as pd  # needed only here
+
+    header, *rows = cells
+    return pd.DataFrame(rows, columns=list(header)).set_index(list(header[:index]))
+
+
 def text_table(rows: Sequence[Sequence[str]], numbers: bool = True) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,10 +11,20 @@ from torch import Tensor
 
 from pyro_invariance.inputs.dataset import constant_columns
 from pyro_invariance.inputs.table import listed
-from pyro_invariance.rows.lazy import Matrix, collect, fold, n_rows, rowwise, total
+from pyro_invariance.rows.lazy import LazyRows, Matrix, collect, fold, n_rows, rowwise, total
 
 # Above the rounding of float32, in which a redundant column may have been computed.
 RANK_TOLERANCE = 1e-6
+
+
+class CollinearError(ValueError):
+    """Some regressors are a linear combination of others."""
+
+
+class Span(Protocol):
+    """Columns that can be regressed out without an orthonormal basis."""
+
+    def remove(self, columns: Matrix) -> Any: ...
 
 
 def centred(columns: Matrix) -> Any:
@@ -40,10 +50,12 @@ def cross(left: Matrix, right: Matrix) -> Tensor:
     return total(lambda some, other: some.T @ other, left, right)
 
 
-def project_out(columns: Matrix, basis: Matrix | None) -> Any:
+def project_out(columns: Matrix, basis: Matrix | Span | None) -> Any:
     """What is left of the columns (or one vector) after regression on an orthonormal basis."""
     if basis is None:
         return columns
+    if not isinstance(basis, Tensor | LazyRows):
+        return basis.remove(columns)
     slopes = cross(basis, columns)
     if isinstance(columns, Tensor):
         return columns - collect(lambda rows: rows @ slopes, basis, [slopes])
@@ -55,7 +67,7 @@ def triangle(columns: Matrix) -> Tensor:
     return fold(lambda rows: torch.linalg.qr(rows, mode="r").R, columns)
 
 
-def orthonormal_basis(columns: Matrix, given: Matrix | None = None) -> Any:
+def orthonormal_basis(columns: Matrix, given: Matrix | Span | None = None) -> Any:
     """A basis of what the columns add to the intercept and to the orthonormal columns ``given``."""
     # Scaling comes first, or the rounding noise of a redundant column would pass for a new direction.
     rest = project_out(unit_columns(columns), given)
@@ -69,13 +81,14 @@ def require_full_rank(columns: Matrix, names: Sequence[str]) -> None:
     require_independent(triangle(unit_columns(columns)).cpu().numpy(), names)
 
 
-def require_independent(columns: np.ndarray, names: Sequence[str]) -> None:
+def require_independent(columns: np.ndarray, names: Sequence[str], absorbed: Sequence[str] = ()) -> None:
     """Refuse regressors, each of length one or zero, whose coefficients could not be told apart."""
     _, singular_values, directions = np.linalg.svd(columns, full_matrices=False)
     involved = (abs(directions[singular_values <= RANK_TOLERANCE]) > 1e-3).sum(0)
     if offenders := list(dict.fromkeys(name for name, flag in zip(names, involved, strict=True) if flag)):
-        raise ValueError(
-            f"X and controls are collinear: column {listed(offenders)} is constant or a linear combination "
+        within = f" within the categories of {listed(absorbed)}," if absorbed else ""
+        raise CollinearError(
+            f"X and controls are collinear: column {listed(offenders)} is constant{within} or a linear combination "
             "of the others. Drop a redundant column; the intercept is added for you."
         )
 

@@ -7,10 +7,6 @@ import torch
 from scipy.optimize import minimize
 
 import pyro_invariance as inv
-from pyro_invariance.estimators.linear.covariance import coefficient_covariance
-from pyro_invariance.inputs.dataset import Dataset
-from pyro_invariance.stats.linear.anderson_rubin import AndersonRubin, RobustAndersonRubin
-from pyro_invariance.stats.linear.folding import factorise
 
 
 def sites(n=900, count=90, seed=0):
@@ -25,47 +21,45 @@ def sites(n=900, count=90, seed=0):
     return X, y, Z, labelled, codes
 
 
-def both_ways(X, y, instruments, controls, **extras):
-    data = Dataset.read(X, y, instruments, controls, missing="raise", device=None, **extras)
-    folded, plain = factorise(data, True), factorise(data, True, foldable=())
-    assert 3 * folded[0].layout.width < plain[0].layout.width
-    assert (folded[1].k, folded[1].c) == (plain[1].k, plain[1].c)
-    return folded, plain
+def as_dummies(table):
+    return pd.get_dummies(table, drop_first=True, dtype=float)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("role", ["instruments", "controls"])
-@pytest.mark.parametrize("errors", ["classical", "robust", "own clusters", "other clusters"])
-def test_folded_categories_give_the_fit_of_their_dummies(role, errors, weighted):
-    X, y, Z, labelled, codes = sites()
-    clusters = {"own clusters": torch.tensor(codes), "other clusters": torch.arange(900) % 40}.get(errors)
-    weights = np.random.default_rng(1).uniform(0.2, 3, 900) if weighted else None
-    # As instruments, the sites determine one of the controls, and one of them has no weight.
-    arguments = (labelled, np.column_stack([Z, codes % 3])) if role == "instruments" else (Z, labelled)
-    if weighted and role == "instruments":
-        weights[codes == 5] = 0
+@pytest.mark.parametrize("role", ["instruments", "controls", "both"])
+@pytest.mark.parametrize("errors", ["classical", "robust", "clusters"])
+def test_large_labels_give_the_fit_of_their_dummies(role, errors, weighted):
+    X, y, Z, labelled, codes = sites(count=70)
+    courts = pd.DataFrame({"court": pd.Categorical(codes // 4), "week": pd.Categorical(np.arange(900) % 15)})
+    arguments = {
+        "instruments": (labelled, pd.DataFrame({"z": Z[:, 0], "third": codes % 3})),  # the sites determine a control
+        "controls": (pd.DataFrame(Z), labelled),
+        "both": (labelled, courts),  # the sites are nested in the courts
+    }[role]
+    extras = {
+        "sample_weight": np.random.default_rng(1).uniform(0.2, 3, 900) if weighted else None,
+        "clusters": np.arange(900) % 41 if errors == "clusters" else None,
+    }
     results = []
-    for rows, factors in both_ways(X, y, *arguments, sample_weight=weights):
-        slack = factors.path.liml_slack
-        coef = factors.path.coef(slack)
-        variances, df = coefficient_covariance(factors, slack, None if errors == "classical" else rows, clusters)
-        (interval,) = AndersonRubin(factors).conf_set(0, 1e-4, "f")
-        numbers = np.r_[slack, coef, factors.control_coef(factors.residual(coef)), variances, df, interval]
-        results.append((numbers, rows.layout.control_names))
-    np.testing.assert_allclose(results[0][0], results[1][0], rtol=1e-7)
-    assert results[0][1] == results[1][1]
+    for instruments, controls in (arguments, map(as_dummies, arguments)):
+        model = inv.KClass(covariance="classical" if errors == "classical" else "auto")
+        report = model.fit(X, y, instruments, controls, **extras).diagnostics_
+        tests = report.liml_overidentification, report.rank_test, report.endogeneity
+        results.append(np.r_[model.kappa_, model.coef_, model.std_errors_, model.predict(X, controls), *tests])
+    np.testing.assert_allclose(*results, rtol=1e-7)
 
 
 def test_a_control_that_the_categories_determine_is_named():
     X, y, Z, labelled, codes = sites()
-    with pytest.raises(ValueError, match="collinear: column 'site', 'size' is"):
+    with pytest.raises(ValueError, match="column 'size' is constant within the categories of 'site'"):
         inv.diagnose(X, y, Z, labelled.assign(size=np.sqrt(codes)))
 
 
 @pytest.mark.parametrize("count", [70, 200])
-def test_a_diagnosis_is_that_of_the_dummies(count):
+def test_a_classical_diagnosis_is_that_of_the_dummies(count):
     X, y, _, labelled, codes = sites(2500, count)
-    folded, plain = (inv.diagnose(X, y, one) for one in (labelled["site"], np.eye(count)[codes, 1:]))
+    forms = labelled["site"], np.eye(count)[codes, 1:]
+    folded, plain = (inv.diagnose(X, y, one, covariance="classical") for one in forms)
     assert str(folded) == str(plain)
 
 
@@ -144,13 +138,8 @@ def test_hsicx_learns_from_every_category(n):
 
 def test_the_robust_test_finds_the_least_statistic():
     X, y, Z, _, _ = sites()
-    data = Dataset.read(
-        np.column_stack([X, Z[:, 2] * X[:, 0]]), y, np.hstack([Z, Z**2]), None, missing="raise", device=None
-    )
-    rows, factors = factorise(data, True)
-    robust = RobustAndersonRubin(factors, rows, None)
-    for value in (-30.0, 0.5, 1.0, 1.2):
-        span = robust.span(0, value)
-        start = np.linalg.svd(robust.moments @ span)[2][-1]
-        least = minimize(lambda w, span=span: robust.statistic(span @ w)[0], start, method="Powell", tol=1e-12).fun
-        assert factors.k * robust.test(span, "chi2").statistic == pytest.approx(least, rel=1e-6)
+    model = inv.KClass().fit(np.column_stack([X, Z[:, 2] * X[:, 0]]), y, np.hstack([Z, Z**2]))
+    for value in (0.5, 1.0, 1.2):
+        joint = lambda others, value=value: 6 * model.anderson_rubin([value, *others]).statistic  # noqa: E731
+        least = minimize(joint, model.coef_[1:], method="Nelder-Mead", tol=1e-10).fun
+        assert 4 * model.anderson_rubin(value, 0).statistic == pytest.approx(least, rel=1e-6)

@@ -26,8 +26,8 @@ def conf_set(
     ``residual`` is that of the estimate. The search is on a geometric grid around it, with each edge refined.
     """
     column, others = features[:, position], torch.cat([features[:, :position], features[:, position + 1 :]], 1)
-    unmoved = orthonormal_basis(others[:, ~bound.moves(others)], bound.control_basis)
-    free = orthonormal_basis(others, bound.control_basis)
+    unmoved = orthonormal_basis(others[:, ~bound.moves(others)], bound.controls)
+    free = orthonormal_basis(others, bound.controls)
     column = project_out(bound.adjusted(column - column.mean()), free)
     if column.std() <= 1e-7 * features[:, position].std():
         return [(-math.inf, math.inf)]

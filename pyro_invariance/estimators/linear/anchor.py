@@ -15,8 +15,8 @@ from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.settings import Device, require_number
 from pyro_invariance.report.summary import Summary
 from pyro_invariance.rows.shards import collective
+from pyro_invariance.stats.linear.design import LabelledRows
 from pyro_invariance.stats.linear.factorisation import Factorisation
-from pyro_invariance.stats.linear.rows import Rows
 
 GAMMAS = (*(2.0**power for power in range(-2, 13)), math.inf)
 _MAX_FOLDS = 20
@@ -120,11 +120,9 @@ class AnchorRegression(LinearEstimator):
         mse = np.square(factors.values(residuals)).sum(0) / factors.n
         return AnchorPath(np.array(gammas, float), coef, others[:, intercept:], others[:, :intercept].sum(1), mse)
 
-    def _foldable(self, data: Dataset) -> Sequence[str]:
-        if self.gamma != "cv":
-            return super()._foldable(data)
-        # Means by category stand in for the dummies only while whole categories are left out.
-        return ["instruments"] if "environments" not in data.extras and data.instruments.cells.shape[1] == 1 else []
+    def _may_fold(self, data: Dataset) -> bool:
+        # Effects by category stand in for the dummies only while whole categories are left out.
+        return self.gamma != "cv" or ("environments" not in data.extras and data.instruments.cells.shape[1] == 1)
 
     def _along_path(self, slacks: np.ndarray) -> np.ndarray:
         """With this fit's penalties. A lasso needs a finite gamma."""
@@ -143,9 +141,9 @@ class AnchorRegression(LinearEstimator):
             raise ValueError("gamma=0 removes the anchors from X, but they determine a predictor. Use a larger gamma.")
         return np.array([path.coef(1 / gamma if gamma else math.inf) for gamma in gammas])
 
-    def _cross_validate(self, data: Dataset, rows: Rows) -> float:
+    def _cross_validate(self, data: Dataset, rows: LabelledRows) -> float:
         groups = shared_groups(data.shards, data.extras.get("environments", data.instruments))
-        counted = groups >= 0 if rows.weights is None else rows.weights > 0
+        counted = rows.counted
         present = rows.group_sizes(groups).nonzero()[:, 0]
         if not 3 <= len(present) <= rows.n / 5:
             raise ValueError(

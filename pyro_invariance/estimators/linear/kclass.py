@@ -14,8 +14,9 @@ from sklearn.utils.validation import check_is_fitted
 from pyro_invariance.estimators.linear.base import InstrumentalEstimator
 from pyro_invariance.estimators.linear.covariance import coefficient_covariance
 from pyro_invariance.inputs.settings import Device, require_number
-from pyro_invariance.report.summary import Summary
+from pyro_invariance.report.summary import Cells, Summary
 from pyro_invariance.rows.shards import collective
+from pyro_invariance.stats.linear.noise import Noise
 
 _NAMED = {"ols": 0.0, "2sls": 1.0, "tsls": 1.0}
 _FULLER = re.compile(r"fuller(?:\((\d+\.?\d*)\))?")
@@ -29,9 +30,13 @@ class KClass(InstrumentalEstimator):
     Parameters
     ----------
     kappa : float, "ols", "2sls", "liml" or "fuller(a)"
-        The last three estimate the causal effect, and need as many instruments as predictors.
-    covariance : "classical", "robust" or "cluster"
-        For standard errors and :meth:`conf_set`. "robust" is HC1. Passing ``clusters`` to :meth:`fit` selects the last.
+        The last three estimate the causal effect, and need as many instruments as predictors. With exactly as many,
+        LIML is two-stage least squares; with many more, it is free of that estimator's bias.
+    covariance : "auto", "robust", "cluster", "hac" or "classical"
+        For standard errors, tests and verdicts. "robust" is HC1, and ``clusters`` in :meth:`fit` select "cluster".
+        "auto" is one of these two, with the errors of LIML and Fuller's estimator allowing for many instruments.
+    hac_lags : int, optional
+        How many rows apart "hac" lets the noise be dependent. By default it is chosen from the data.
     fit_intercept : bool
     missing : "raise" or "drop"
     device : optional
@@ -40,15 +45,18 @@ class KClass(InstrumentalEstimator):
     Attributes
     ----------
     coef_, coef_names_, control_coef_, intercept_, kappa_
+    covariance_ : shape (d, d)
     std_errors_, control_std_errors_, intercept_std_error_
-        None for a number kappa other than 0 and 1, whose target is not the causal effect.
+        Like the covariance, None for a number kappa other than 0 and 1, whose target is not the causal effect.
+        NaN for the categories of an absorbed label, and then for the intercept.
     diagnostics_ : Diagnosis
+    first_stage_ : FirstStageRegression
 
     Examples
     --------
     >>> a, h, e = np.random.default_rng(0).normal(size=(3, 5000))
     >>> x = a + h
-    >>> model = KClass("2sls").fit(x, 2 * x + h + e, a)
+    >>> model = KClass().fit(x, 2 * x + h + e, a)
     >>> ((low, high),) = model.conf_set()
     >>> model.coef_.round(1), low < 2 < high
     (array([2.]), True)
@@ -56,15 +64,17 @@ class KClass(InstrumentalEstimator):
 
     def __init__(
         self,
-        kappa: float | str = "2sls",
+        kappa: float | str = "liml",
         *,
-        covariance: str = "classical",
+        covariance: str = "auto",
+        hac_lags: int | None = None,
         fit_intercept: bool = True,
         missing: str = "raise",
         device: Device = None,
     ) -> None:
         self.kappa = kappa
         self.covariance = covariance
+        self.hac_lags = hac_lags
         self.fit_intercept = fit_intercept
         self.missing = missing
         self.device = device
@@ -86,14 +96,17 @@ class KClass(InstrumentalEstimator):
             X, y, instruments, controls, sample_weight=sample_weight, clusters=clusters, group=process_group
         )
         slack, self._causal = self._slack()
-        kind, groups = self._prepare_inference(data, rows)
-        factors = self._factors
+        noise, factors = self._prepare_inference(data, rows), self._factors
+        is_robust = type(noise) is not Noise
+        self._tests_robustly = is_robust and not self._inference.refusal
+        self._is_two_stage = slack == 0
         self._keep(data, factors.path.coef(slack), "fixed")
         self.kappa_, self._fitted_slack = 1 - slack, slack
         # Classical errors need no rows, so they wait until they are asked for.
         self._sandwich = None
-        if kind != "classical" and self._has_errors:
-            self._sandwich = coefficient_covariance(factors, slack, rows, groups)
+        if is_robust and self._has_errors:
+            many = self.covariance == "auto" and slack not in (0, 1)
+            self._sandwich = coefficient_covariance(factors, slack, noise, many)
         return self
 
     @property
@@ -101,12 +114,19 @@ class KClass(InstrumentalEstimator):
         check_is_fitted(self)
         return self._causal or self._fitted_slack == 1
 
-    def _errors(self) -> tuple[np.ndarray, int]:
-        """In the order of the predictors, the controls and any intercept; and their degrees of freedom."""
-        factors = self._factors
-        variances, df = self._sandwich or coefficient_covariance(factors, self._fitted_slack, None, None)
-        parts = np.split(np.sqrt(variances.clip(min=0)), [factors.layout.intercept, factors.c])
-        return np.concatenate(parts[::-1]), df
+    def _covariance(self) -> tuple[np.ndarray, float]:
+        return self._sandwich or coefficient_covariance(self._factors, self._fitted_slack, Noise(self._factors), False)
+
+    def _errors(self) -> tuple[np.ndarray, float]:
+        """In the order of :meth:`_terms`; and their degrees of freedom."""
+        (covariance, df), layout = self._covariance(), self._factors.layout
+        errors = np.sqrt(covariance.diagonal().clip(min=0))
+        intercept, controls, predictors = np.split(errors, [layout.intercept, layout.controls.stop])
+        return np.concatenate([predictors, controls, [] if layout.absorbed else intercept]), df
+
+    @property
+    def covariance_(self) -> np.ndarray | None:
+        return self._covariance()[0][-len(self.coef_) :, -len(self.coef_) :].copy() if self._has_errors else None
 
     @property
     def std_errors_(self) -> np.ndarray | None:
@@ -114,11 +134,17 @@ class KClass(InstrumentalEstimator):
 
     @property
     def control_std_errors_(self) -> np.ndarray | None:
-        return self._errors()[0][len(self.coef_) :][: len(self.control_coef_)] if self._has_errors else None
+        if not self._has_errors:
+            return None
+        errors, absorbed = np.full(len(self.control_coef_), np.nan), self._factors.layout.absorbed
+        errors[absorbed.is_column() if absorbed else ...] = self._errors()[0][len(self.coef_) :][: len(errors)]
+        return errors
 
     @property
     def intercept_std_error_(self) -> float | None:
-        return float(self._errors()[0][-1]) if self._has_errors and self._factors.layout.intercept else None
+        if not (self._has_errors and self._has_intercept):
+            return None
+        return math.nan if self._factors.layout.absorbed else float(self._errors()[0][-1])
 
     def _slack(self) -> tuple[float, bool]:
         """1 - kappa, and whether it estimates the causal effect."""
@@ -156,17 +182,23 @@ class KClass(InstrumentalEstimator):
         errors, df = self._errors()
         return self._terms()[1][:, None] + np.outer(errors, [1, -1]) * stdtrit(df, alpha / 2)
 
+    def _table(self) -> Cells:
+        if not self._has_errors:
+            return super()._table()
+        (names, coef), (errors, df) = self._terms(), self._errors()
+        with np.errstate(divide="ignore", invalid="ignore"):  # a cluster's own dummy may have no error
+            t = coef / errors
+        columns = names, coef, errors, t, 2 * stdtr(df, -abs(t)), *self._intervals(0.05).T
+        return [("term", "coefficient", "std. error", "t", "p-value", "2.5%", "97.5%"), *zip(*columns, strict=True)]
+
+    def to_frame(self) -> Any:
+        """The regression table in pandas, which can write it as LaTeX. ``lower`` and ``upper`` bound a 95% interval."""
+        return super().to_frame().rename(columns={"2.5%": "lower", "97.5%": "upper"})  # LaTeX reads % as a comment
+
     def summary(self) -> Summary:
         """A regression table, Anderson-Rubin sets, diagnostics, and what may be concluded."""
-        terms = None
-        if self._has_errors:
-            (names, coef), (errors, df) = self._terms(), self._errors()
-            t = coef / errors
-            columns = names, coef, errors, t, 2 * stdtr(df, -abs(t)), *self._intervals(0.05).T
-            header = "term", "coefficient", "std. error", "t", "p-value", "2.5%", "97.5%"
-            terms = [header, *zip(*columns, strict=True)]
         diagnosis = self.diagnostics_
-        if not self._causal:
+        if not self._causal or diagnosis.exogenous.all():
             meaning = "These coefficients describe a prediction. They are not causal unless nothing confounds X and y."
         elif diagnosis.identified:
             meaning = (
@@ -176,8 +208,6 @@ class KClass(InstrumentalEstimator):
             meaning = "Do not read these coefficients as causal effects."
         facts = {
             "kappa": f"{self.kappa_:.8g}" + (f" ({self.kappa})" if isinstance(self.kappa, str) else ""),
-            **self._inference_facts(),
+            "covariance": self._inference.description,
         }
-        return self._summarise(
-            "K-class", facts, self._inference_tables(diagnosis), [meaning, *diagnosis.findings()], terms
-        )
+        return self._summarise("K-class", facts, self._inference_tables(diagnosis), [meaning, *diagnosis.findings()])

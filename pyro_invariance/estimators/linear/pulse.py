@@ -13,6 +13,7 @@ from pyro_invariance.estimators.linear.base import InstrumentalEstimator
 from pyro_invariance.inputs.settings import Device, require_choice, require_number
 from pyro_invariance.report.summary import Summary
 from pyro_invariance.rows.shards import collective
+from pyro_invariance.stats.linear.noise import ClusteredNoise
 from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, NotInvariantWarning, Status
 from pyro_invariance.stats.weight_search import edge_of_acceptance
 
@@ -41,9 +42,10 @@ class PULSE(InstrumentalEstimator):
     beyond_2sls : bool
         If two-stage least squares is rejected but LIML is not, return the constrained minimiser between them.
         False gives up there, as the authors do.
-    covariance : "classical", "robust" or "cluster"
-        The last two take the first point of the K-class path that the robust Anderson-Rubin test accepts.
-    fit_intercept, missing, device
+    covariance : "auto", "robust", "cluster", "hac" or "classical"
+        "auto" fits by the paper's test, and gives robust sets and diagnostics. The next three, and ``clusters`` in
+        :meth:`fit`, take the first point of the K-class path that the robust Anderson-Rubin test accepts.
+    hac_lags, fit_intercept, missing, device
         As in :class:`KClass`.
 
     Attributes
@@ -66,7 +68,8 @@ class PULSE(InstrumentalEstimator):
         *,
         convention: str = "pulse_excluded_df",
         beyond_2sls: bool = True,
-        covariance: str = "classical",
+        covariance: str = "auto",
+        hac_lags: int | None = None,
         fit_intercept: bool = True,
         missing: str = "raise",
         device: Device = None,
@@ -75,6 +78,7 @@ class PULSE(InstrumentalEstimator):
         self.convention = convention
         self.beyond_2sls = beyond_2sls
         self.covariance = covariance
+        self.hac_lags = hac_lags
         self.fit_intercept = fit_intercept
         self.missing = missing
         self.device = device
@@ -97,16 +101,18 @@ class PULSE(InstrumentalEstimator):
         data, rows = self._read(
             X, y, instruments, controls, sample_weight=sample_weight, clusters=clusters, group=process_group
         )
-        self._prepare_inference(data, rows)
-        factors = self._factors
+        noise, factors = self._prepare_inference(data, rows), self._factors
+        self._tests_robustly = self.covariance not in ("auto", "classical") or clusters is not None
+        if self._tests_robustly and self._inference.refusal:
+            raise ValueError(self._inference.refusal)
         if self.convention != "pulse_excluded_df":
-            if self._robust:
+            if self._tests_robustly:
                 raise ValueError(f"convention={self.convention!r} has no robust form. Use the default convention.")
             self._df += factors.c
             self._scale = self._scale + chdtri(self._df, self.alpha) if self.convention == "pulse_paper" else factors.n
-        if self._n_clusters and self._n_clusters <= chdtri(factors.k, self.alpha):
+        if isinstance(noise, ClusteredNoise) and noise.count <= chdtri(factors.k, self.alpha):
             raise ValueError(
-                f"With {self._n_clusters} clusters, the test of {factors.k} instrument(s) could never reject. "
+                f"With {noise.count} clusters, the test of {factors.k} instrument(s) could hardly ever reject. "
                 "Use more clusters or fewer instruments."
             )
         slack, status = self._search()
@@ -127,9 +133,9 @@ class PULSE(InstrumentalEstimator):
             return self._p_value(path.coef(slack))
 
         # The classical statistic falls all the way to LIML; the robust one need not, so it is checked on a grid.
-        slacks = [*np.geomspace(1, 0.01 / self._factors.n, 80), 0.0] if self._robust else [1.0, 0.0]
+        slacks = [*np.geomspace(1, 0.01 / self._factors.n, 80), 0.0] if self._tests_robustly else [1.0, 0.0]
         if self.beyond_2sls and path.liml_slack < 0 < path.curvature(path.liml_slack).min():
-            slacks += list(np.linspace(0, path.liml_slack, 21 if self._robust else 2)[1:])
+            slacks += list(np.linspace(0, path.liml_slack, 21 if self._tests_robustly else 2)[1:])
         last = None
         for slack in slacks:
             point = float(slack), p_value(slack)
@@ -150,7 +156,7 @@ class PULSE(InstrumentalEstimator):
             "status": self.status_,
             "kappa": f"{self.kappa_:.8g}",
             "p-value": f"{self.p_value_:.3g} (level {self._alpha:g}, {self._df} df)",
-            **self._inference_facts(),
+            "covariance": self._inference.description,
         }
         meaning = f"{MEANINGS[self.status_]} {_FALLBACK if self.status_ == 'rejected' else PREDICTION_ONLY}"
         diagnosis = self.diagnostics_

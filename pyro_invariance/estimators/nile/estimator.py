@@ -6,19 +6,22 @@ import math
 import warnings
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from pyro_invariance.estimators.curves import CurveEstimator
 from pyro_invariance.estimators.nile.additive import AdditiveSplines
 from pyro_invariance.estimators.nile.spline_path import SplinePath
-from pyro_invariance.inputs.dataset import Dataset, answer_like, read_rows
+from pyro_invariance.inputs.dataset import Dataset, answer_like, read_new_rows
 from pyro_invariance.inputs.settings import Device, require_count, require_number
-from pyro_invariance.inputs.streams import Streams, working_sample
+from pyro_invariance.inputs.streams import Stream, Streams, working_sample
 from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary, describe_rows, summarise
+from pyro_invariance.rows.lazy import collect
 from pyro_invariance.rows.shards import collective
+from pyro_invariance.stats.controls import ControlSpace
 from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, NotIdentifiedWarning, NotInvariantWarning, Status
-from pyro_invariance.stats.projection import require_full_rank
+from pyro_invariance.stats.projection import orthonormal_basis, require_free_instruments, require_full_rank
 from pyro_invariance.stats.weight_search import edge_of_acceptance
 
 if TYPE_CHECKING:
@@ -56,6 +59,7 @@ class NILE(CurveEstimator):
         The outcome, and the test of the returned fit.
     weight_, smoothing_, instrument_smoothing_ : float
         Instruments with many categories can take the weight past infinity, to below -1.
+    control_coef_ : (c,)
     instrument_p_values_ : (d,)
         For each predictor, of the hypothesis that the instruments do not move its mean.
 
@@ -91,22 +95,23 @@ class NILE(CurveEstimator):
         self.device = device
 
     @collective
-    def fit(self, X: Any, y: Any, instruments: Any, *, process_group: Any = None) -> Self:
-        """Fit to X (n, d), y (n,) and instruments (n, k): tensors, arrays or tables."""
+    def fit(self, X: Any, y: Any, instruments: Any, controls: Any = None, *, process_group: Any = None) -> Self:
+        """Fit to X (n, d), y (n,), instruments (n, k) and controls (n, c), which enter linearly."""
         self._forget()
         require_number("alpha", self.alpha, below=1)
         for name in ("weight", "smoothing", "instrument_smoothing"):
             if getattr(self, name) != "auto" and (name, getattr(self, name)) != ("weight", math.inf):
                 require_number(f'{name}, unless "auto",', getattr(self, name), zero=name == "weight")
         data = Dataset.read(
-            X, y, instruments, None, missing=self.missing, device=self.device, group=process_group
+            X, y, instruments, controls, missing=self.missing, device=self.device, group=process_group
         ).flattened()
         given = {name: getattr(self, name) for name in ("n_splines", "n_instrument_splines")}
         sizes = (None if size is None else require_count(name, size, 4) for name, size in given.items())
         splines, of_instruments = map(AdditiveSplines.of, data.tables, sizes, [data.shards] * 2)
         rows = Streams.of(data, working_sample(data))
-        require_full_rank(rows.design(), data.design_names)
-        path = SplinePath(rows, splines, of_instruments, self.smoothing, self.instrument_smoothing)
+        require_full_rank(rows.predictors.design(), data.predictors.schema.design_names)
+        space = None if rows.controls is None else _control_space(rows, rows.controls)
+        path = SplinePath(rows, splines, of_instruments, self.smoothing, self.instrument_smoothing, space)
         status, slack = self._search(path)
         coefficients = path.solve(slack)
         test = path.test(coefficients)
@@ -116,6 +121,11 @@ class NILE(CurveEstimator):
         self.smoothing_ = path.smoothing_at(slack) / (abs(slack) or 1.0)
         self.instrument_smoothing_, self.instrument_p_values_ = path.instrument_smoothing, path.relevance()
         self.intercept_, self.n_rows_ = path.mean, path.n
+        self.control_coef_, self._schemas = np.zeros(0), data.schemas
+        if space:
+            curve = collect(lambda some: splines.evaluate(some, coefficients), rows.predictors.values)
+            self.intercept_, slopes = space.regress(rows.response - curve)
+            self.control_coef_ = slopes.cpu().numpy()
         self._remember_columns(data)
         if status == "rejected":
             warnings.warn(f"{MEANINGS[status]} A nearly invariant fit was kept.", NotInvariantWarning, stacklevel=3)
@@ -147,11 +157,13 @@ class NILE(CurveEstimator):
             "fit is about the ordinary regression, however confounded that is. HSICX can use an effect on its spread."
         )
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Any, controls: Any = None) -> Any:
         """Predictions of shape (n,): a tensor for tensors, else a NumPy array. Named columns go by name."""
         check_is_fitted(self)
-        tables, _ = read_rows({"X": X}, like={"X": self.supports_[0].schema}, min_rows=1)
-        return answer_like(self.intercept_ + self.splines_.evaluate(tables["X"].values, self.spline_coef_), X)
+        predictors, *given = read_new_rows(X, controls, self._schemas)
+        linear = sum(table.times(table.values.new_tensor(self.control_coef_)) for table in given)
+        curve = self.splines_.evaluate(predictors.values, self.spline_coef_)
+        return answer_like(self.intercept_ + linear + curve, X, controls)
 
     def summary(self) -> Summary:
         """The outcome and the instruments' relevance, as text and (in a notebook) as tables."""
@@ -177,3 +189,12 @@ class NILE(CurveEstimator):
             for label, coefficients in (("NILE", self.spline_coef_), ("ordinary fit", self.ordinary_spline_coef_))
         }
         return plot_curve(name, grid, curves, support, None, ax)
+
+
+def _control_space(rows: Streams, controls: Stream) -> ControlSpace:
+    space, predictors = ControlSpace(controls), rows.predictors.design()
+    if orthonormal_basis(predictors, space).shape[1] < predictors.shape[1]:
+        raise ValueError("X and controls are collinear: the controls determine a predictor. Drop one or the other.")
+    free = orthonormal_basis(rows.instruments.design(), space)
+    require_free_instruments(rows.instruments.sample.schema.names, free.shape[1])
+    return space

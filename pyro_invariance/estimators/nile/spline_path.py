@@ -13,10 +13,12 @@ from torch import Tensor
 from pyro_invariance.estimators.nile.additive import AdditiveSplines, Smoother
 from pyro_invariance.inputs.streams import Streams
 from pyro_invariance.rows.chunks import chunk_rows, in_steps
-from pyro_invariance.rows.lazy import total
+from pyro_invariance.rows.lazy import Matrix, rowwise, total
+from pyro_invariance.stats.controls import ControlSpace
 from pyro_invariance.stats.groups import count_categories, group_shares, group_sums
 from pyro_invariance.stats.host import product
 from pyro_invariance.stats.null_law import InvarianceTest
+from pyro_invariance.stats.projection import centred, cross
 
 _LEAST_SLACK = 1e-6
 
@@ -31,30 +33,37 @@ class SplinePath:
         of_instruments: AdditiveSplines,
         smoothing: float | str,
         instrument_smoothing: float | str,
+        controls: ControlSpace | None,
     ) -> None:
         self.n, self.mean = rows.shards.n_rows(rows.response), float(rows.shards.mean(rows.response))
         self.splines, k = splines, splines.size + 1
         self.n_dummies = sum(basis.size - 1 for basis in of_instruments.bases if basis.degree == 1)
 
-        count, given = count_categories(rows.instruments.sample), rows.instruments.values
+        self.free_rows, given = self.n - (controls.rank if controls else 0), rows.instruments.values
+        count = 0 if controls else count_categories(rows.instruments.sample)  # a lone label needs no dummies
+
+        def design(x: Tensor, y: Tensor, a: Tensor) -> Tensor:
+            blocks = [splines.matrix(x), y[:, None] - self.mean]
+            return torch.cat(blocks if count else [*blocks, of_instruments.matrix(a)], 1)
 
         def products(x: Tensor, y: Tensor, a: Tensor) -> Tensor:
-            blocks = [splines.matrix(x), y[:, None] - self.mean]
-            columns = torch.cat(blocks if count else [*blocks, of_instruments.matrix(a)], 1)
-            gram = columns.T @ columns
-            return torch.cat([gram, group_sums(columns, a, count)]) if count else gram  # a lone label needs no dummies
+            gram = (columns := design(x, y, a)).T @ columns
+            return torch.cat([gram, group_sums(columns, a, count)]) if count else gram
 
-        summed = in_steps(products, chunk_rows((k + (0 if count else of_instruments.size)) // 4, given.device))
-        sums = total(summed, rows.predictors.values, rows.response, given).cpu().numpy()
+        if controls:
+            sums = _products_given(rowwise(design, rows.predictors.values, rows.response, given), controls)
+        else:
+            summed = in_steps(products, chunk_rows((k + (0 if count else of_instruments.size)) // 4, given.device))
+            sums = total(summed, rows.predictors.values, rows.response, given).cpu().numpy()
         self.gram, self.cross, self.roughness = sums[:k, :k], sums[k:, :k], splines.roughness()
         gram = np.diag(self.n * group_shares(given, count).cpu().numpy()) if count else sums[k:, k:]
-        self.smoother = Smoother(gram, of_instruments.roughness(), self.n)
-        if self.smoother.n_free + splines.n_free >= self.n:
+        self.smoother = Smoother(gram, of_instruments.roughness(), self.free_rows)
+        if self.smoother.n_free + splines.n_free >= self.free_rows:
             raise ValueError(f"Too few rows: the lines and categories of X and the instruments use up all {self.n}.")
         self.is_smoothing_scaled = smoothing == "auto"
         squares = self.gram[-1, -1]
         if smoothing == "auto":
-            smoothing = Smoother(self.gram[:-1, :-1], self.roughness, self.n).tune(self.gram[:-1, -1], squares)
+            smoothing = Smoother(self.gram[:-1, :-1], self.roughness, self.free_rows).tune(self.gram[:-1, -1], squares)
         if instrument_smoothing == "auto":
             instrument_smoothing = self.smoother.tune(self.cross[:, -1], squares)
         self.smoothing, self.instrument_smoothing = float(smoothing), float(instrument_smoothing)
@@ -82,7 +91,7 @@ class SplinePath:
             self.smoothed_gram + self.smoothing * np.pad(self.roughness, (0, 1)) + 1e-10 * np.diag(self.gram.diagonal())
         )
         of_liml = -1 / linalg.eigh(self.gram - self.smoothed_gram, explained, eigvals_only=True)[-1]
-        return max(0.99 * of_liml, -self.n_dummies / (self.n - 1 - self.n_dummies))
+        return max(0.99 * of_liml, -self.n_dummies / (self.free_rows - 1 - self.n_dummies))
 
     def test(self, coefficients: np.ndarray) -> InvarianceTest:
         """``(|P r|^2 - s2 tr P^2) / (s2 sqrt(2 tr P^4))`` against the normal law, with s2 the variance of r - P r.
@@ -92,7 +101,7 @@ class SplinePath:
         residual = np.append(-coefficients, 1.0)
         squares, nu = (self.scores @ residual) ** 2, self.shrinkage
         rest = residual @ self.gram @ residual - squares @ (nu * (2 - nu))
-        spare = self.n - 1 - self.n_dummies
+        spare = self.free_rows - 1 - self.n_dummies
         variance = max(rest, 1e-10 * self.gram[-1, -1]) / spare  # an exact fit leaves only rounding error
         statistic = float(
             (squares @ nu**2 / variance - nu @ nu) / math.sqrt(2 * np.sum(nu**4) + 2 * self.n_dummies**2 / spare)
@@ -106,3 +115,9 @@ class SplinePath:
         totals = np.sum(lines * (self.gram[:-1, :-1] @ lines), 0)
         crosses = (self.cross[:, :-1] @ lines).T
         return np.array([self.smoother.p_value(*sums) for sums in zip(crosses, totals, strict=True)])
+
+
+def _products_given(columns: Matrix, controls: ControlSpace) -> np.ndarray:
+    """The cross-products once the controls are regressed out. The means stay, since the splines hold the intercept."""
+    sums, rest = total(lambda rows: rows.sum(0), columns), controls.remove(centred(columns))
+    return (cross(rest, rest) + sums.outer(sums) / controls.n).cpu().numpy()

@@ -13,10 +13,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from pyro_invariance.estimators.time_series.gmm import (
     GMM,
-    default_hac_lags,
     invariance_p_value,
     most_predictive_invariant,
-    usual_hac_lags,
 )
 from pyro_invariance.estimators.time_series.lags import Lags, Order, default_instrument_lags, merged, run
 from pyro_invariance.estimators.time_series.prediction import Equation, Forecast
@@ -26,9 +24,10 @@ from pyro_invariance.estimators.time_series.trend import Trend
 from pyro_invariance.inputs.dataset import Dataset, answer_like
 from pyro_invariance.inputs.settings import Device, require_choice, require_count, require_number
 from pyro_invariance.inputs.timeline import Timeline, read_series
-from pyro_invariance.stats.linear.anderson_rubin import RobustAndersonRubin
-from pyro_invariance.stats.linear.diagnosis import demonstrable_rank, orthonormal_rows
+from pyro_invariance.stats.linear.diagnosis import orthonormal_rows
 from pyro_invariance.stats.linear.factorisation import Factorisation
+from pyro_invariance.stats.linear.robust import RobustAndersonRubin
+from pyro_invariance.stats.newey_west import usual_hac_lags
 from pyro_invariance.stats.outcomes import MEANINGS, NotIdentifiedWarning, NotInvariantWarning
 
 
@@ -171,13 +170,13 @@ class TimeSeriesIV(TimeSeriesResults):
         lags = self._choose_lags(method, data, timeline, self.instrument_lags)
         rows, robust = self._sum_moments(data, timeline, lags)
         factors = robust.data
-        rank = demonstrable_rank(factors, robust, rank_alpha)
+        rank = robust.demonstrable_rank(rank_alpha)
         if rank < factors.d == factors.path.rank:
             # Identification belongs to the process. Lags that are too few to show it are weak instruments.
             ample = self._choose_lags(method, data, timeline, None)
             if ample.depth > lags.depth:
                 wider = self._sum_moments(data, timeline, ample)[1]
-                rank = factors.d if demonstrable_rank(wider.data, wider, rank_alpha) == factors.d else rank
+                rank = factors.d if wider.demonstrable_rank(rank_alpha) == factors.d else rank
         return rows, robust, rank
 
     def _conditional_moments(
@@ -220,10 +219,10 @@ class TimeSeriesIV(TimeSeriesResults):
     def _sum_moments(self, data: Dataset, timeline: Timeline, lags: Lags) -> tuple[LaggedRows, RobustAndersonRubin]:
         rows = LaggedRows(data, timeline, lags, bool(self.series_intercepts))
         factors, given = Factorisation(rows.factor, rows.layout, rows.n), self.hac_lags
-        rows.hac_lags = default_hac_lags(rows, factors) if given is None else require_count("hac_lags", given, least=0)
+        rows.hac_lags = rows.default_hac_lags(factors) if given is None else require_count("hac_lags", given, least=0)
         if rows.hac_lags >= rows.n:
             raise ValueError(f"hac_lags={given} is not below the {rows.n} usable rows. Pass fewer, or None.")
-        return rows, RobustAndersonRubin(factors, rows, None)
+        return rows, RobustAndersonRubin(factors, rows.scatter, conservative=True)
 
     def _estimate(self, rows: LaggedRows, robust: RobustAndersonRubin, rank: int, data: Dataset, trend: Trend) -> None:
         self._robust, self._lags, factors, hac_lags = robust, rows.lags, robust.data, rows.hac_lags

@@ -6,44 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyro_invariance.estimators.time_series.rows import LaggedRows
-from pyro_invariance.stats.linear.anderson_rubin import RobustAndersonRubin
-from pyro_invariance.stats.linear.diagnosis import ChiSquareTest
-from pyro_invariance.stats.linear.factorisation import Factorisation
+from pyro_invariance.stats.linear.anderson_rubin import ChiSquareTest
+from pyro_invariance.stats.linear.robust import RobustAndersonRubin
 from pyro_invariance.stats.outcomes import Status
 from pyro_invariance.stats.weight_search import edge_of_acceptance
-
-# Shares of the variance. A 95% interval that sees them covers 92.9% and 93.7%.
-_TOLERATED, _WANTED = 0.85, 0.9
-_WINDOWS_PER_MOMENT = 5
-_LONGEST_WINDOW = 500
-
-
-def usual_hac_lags(n: int) -> int:
-    """Newey and West's rule."""
-    return int(4 * (n / 100) ** (2 / 9))
-
-
-def default_hac_lags(rows: LaggedRows, data: Factorisation) -> int:
-    """The usual number, or more where the moments are so persistent that it would miss part of their variance.
-
-    Valid instruments are independent of the residual, so a moment's autocorrelation is the product of theirs.
-    """
-    rule = usual_hac_lags(data.n)
-    most = min(data.n // (_WINDOWS_PER_MOMENT * data.k), _LONGEST_WINDOW)
-    if most <= rule:
-        return rule
-    path = data.path
-    weights = np.column_stack([data.instruments @ path.instrument_axes[:, : data.d], data.residual(path.coef(0.0))])
-    correlations = rows.autocorrelations(weights, most)
-    terms = correlations[:-1] * correlations[-1]
-    # Column L is the long-run variance as Bartlett's weights with L lags see it.
-    truncated = 2 * terms.cumsum(1) - 1
-    seen = truncated.cumsum(1) / np.arange(1, most + 2)
-    if (seen[:, rule] >= _TOLERATED * truncated[:, -1]).all():
-        return rule
-    enough = (seen[:, rule:] >= _WANTED * truncated[:, -1:]).all(0)
-    return rule + int(enough.argmax()) if enough.any() else most
 
 
 @dataclass(frozen=True)
@@ -62,12 +28,8 @@ class GMM:
         """
         data, path = robust.data, robust.data.path
 
-        def scatter(coef: np.ndarray) -> np.ndarray:
-            residual = robust.residual(coef)
-            return np.einsum("iaj,a->ij", robust.scatter @ residual, residual)
-
         first_step = path.coef(0.0)
-        variances, axes = np.linalg.eigh(scatter(first_step))
+        variances, axes = np.linalg.eigh(robust.scatter_at(robust.residual(first_step)))
         kept = variances > 1e-12 * variances[-1]
         whiten = (axes[:, kept] / np.sqrt(variances[kept])).T
         # The moments fall by these slopes along the path's directions.
@@ -80,11 +42,11 @@ class GMM:
         j_test = ChiSquareTest.of(misfit @ misfit * (1 - (spare + 1) * noise), spare) if spare else None
         # Overfitting both adds variance and hides some. The last factor is the variance of Student's t.
         inflation = 1 / ((1 - efficient * spare * noise) ** 2 * (1 - 2 * noise))
-        return cls(coef, inflation * response @ scatter(coef) @ response.T, j_test)
+        return cls(coef, inflation * response @ robust.scatter_at(robust.residual(coef)) @ response.T, j_test)
 
 
 def invariance_p_value(robust: RobustAndersonRubin, coef: np.ndarray) -> float:
-    return ChiSquareTest.of(robust.statistic(robust.residual(coef))[0], robust.data.k).p_value
+    return float(robust.p_values(robust.residual(coef)[None, :, None])[0])
 
 
 def most_predictive_invariant(robust: RobustAndersonRubin, rank: int, alpha: float) -> tuple[np.ndarray, Status]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from pyro_invariance.inputs.settings import require_count
 from pyro_invariance.inputs.timeline import Timeline
-from pyro_invariance.stats.linear.anderson_rubin import MAX_ROBUST_MOMENTS
+from pyro_invariance.stats.linear.robust import MAX_ROBUST_MOMENTS
 
 Terms = dict[str, tuple[int, ...]]
 """The lags of "X", "y" and "instruments", each in increasing order."""

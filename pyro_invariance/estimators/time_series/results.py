@@ -15,8 +15,9 @@ from pyro_invariance.inputs.clock import Clock
 from pyro_invariance.inputs.settings import require_number
 from pyro_invariance.report.coefficients import plot_coefficients
 from pyro_invariance.report.summary import Summary, describe_rows, summarise
-from pyro_invariance.stats.linear.anderson_rubin import Intervals, RobustAndersonRubin
-from pyro_invariance.stats.linear.diagnosis import WEAK_F, ChiSquareTest, directions_table, rank_at_most
+from pyro_invariance.stats.linear.anderson_rubin import ChiSquareTest, Intervals
+from pyro_invariance.stats.linear.diagnosis import WEAK_F, directions_table
+from pyro_invariance.stats.linear.robust import RobustAndersonRubin
 from pyro_invariance.stats.outcomes import MEANINGS, Status
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class TimeSeriesResults(Estimator):
         """The HAC test that the rank is below full; None with fewer moments than regressors."""
         check_is_fitted(self)
         factors = self._robust.data
-        return rank_at_most(factors.d - 1, factors, self._robust) if factors.k >= factors.d else None
+        return self._robust.rank_at_most(factors.d - 1) if factors.k >= factors.d else None
 
     @property
     def _title(self) -> str:

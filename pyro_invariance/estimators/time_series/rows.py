@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import torch
-from scipy.fft import irfft, next_fast_len, rfft
 from torch import Tensor
 
 from pyro_invariance.estimators.time_series.lags import Lags, Terms, lag_name
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.table import Schema, Table
 from pyro_invariance.inputs.timeline import Timeline
-from pyro_invariance.stats.linear.anderson_rubin import MAX_ROBUST_MOMENTS
+from pyro_invariance.stats.linear.factorisation import Factorisation
+from pyro_invariance.stats.linear.robust import MAX_ROBUST_MOMENTS
 from pyro_invariance.stats.linear.rows import Rows
+from pyro_invariance.stats.newey_west import AUTOCORRELATION_ROWS, autocorrelations, default_hac_lags, long_run_scatter
 
 RESPONSE = Schema(("y",), (None,))
 
 _SPARE_ROWS = 10
-_AUTOCORRELATION_ROWS = 2**14
 
 
 def lagged(tables: dict[str, Table], terms: Terms, timeline: Timeline, usable: np.ndarray) -> list[Table]:
@@ -44,7 +44,7 @@ class LaggedRows(Rows):
     """
 
     hac_lags = 0
-    """How many steps apart :meth:`scores` lets rows be dependent."""
+    """How many steps apart :meth:`scatter` lets rows be dependent."""
 
     def __init__(self, data: Dataset, timeline: Timeline, lags: Lags, own_levels: bool) -> None:
         self.lags, depth = lags, lags.depth
@@ -132,43 +132,33 @@ class LaggedRows(Rows):
         ticks = self.ticks[:stop]
         return np.diff(ticks, prepend=ticks[0]).clip(max=reach + 1).cumsum()
 
-    def scores(self, left: np.ndarray, right: np.ndarray, groups: Tensor | None) -> np.ndarray:
-        """Newey and West's long-run scatter of the centred ``(row @ left) x (row @ right)``.
-
-        Bartlett's weights count the windows of ``hac_lags + 1`` steps that hold both of two rows. The scatter is
-        therefore that of the windows' sums, and its cost does not grow with the number of lags.
-        """
+    def scatter(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        """The long-run scatter (k, m, k, m) of the centred ``(row @ left) x (row @ right)``."""
         first, second = (torch.tensor(side.T, device=self.device) for side in (left, right))
         mean = first.new_tensor((self.factor @ left).T @ (self.factor @ right) / self.n).reshape(-1, 1)
-        window, slots = self.hac_lags + 1, self._slots(self.hac_lags)
-        total, recent, done = mean.new_zeros(len(mean), len(mean)), mean.new_zeros(len(mean), window), 0
+        slots = self._slots(self.hac_lags)
         times = torch.as_tensor(slots, device=self.device)
 
-        def add(terms: Tensor) -> Tensor:
-            """Count the windows that end at these terms, and return the last window's."""
-            running = torch.cat([recent, terms], 1)
-            last = running[:, -window:].clone()
-            running.cumsum_(1)
-            sums = running[:, window:] - running[:, :-window]
-            total.addmm_(sums, sums.T)
-            return last
+        def stretches() -> Iterator[Tensor]:
+            done = 0
+            for rows, chunk in self.chunks():
+                terms = ((first @ chunk.T)[:, None] * (second @ chunk.T)).flatten(0, 1)
+                terms.addmm_(mean, chunk.T[:1], alpha=-1)  # the intercept's column is zero in unusable rows
+                if (span := int(slots[rows][-1]) - done + 1) > len(chunk):
+                    terms = terms.new_zeros(len(mean), span).index_copy_(1, times[rows] - done, terms)
+                done += span
+                yield terms
 
-        for rows, chunk in self.chunks():
-            terms = ((first @ chunk.T)[:, None] * (second @ chunk.T)).flatten(0, 1)
-            terms.addmm_(mean, chunk.T[:1], alpha=-1)  # the intercept's column is zero in unusable rows
-            if (span := int(slots[rows][-1]) - done + 1) > len(chunk):
-                terms = terms.new_zeros(len(mean), span).index_copy_(1, times[rows] - done, terms)
-            recent, done = add(terms), done + span
-        add(torch.zeros_like(recent))
-        return (total / window).cpu().numpy()
+        return long_run_scatter(stretches(), self.hac_lags).cpu().numpy().reshape((len(first), len(second)) * 2)
 
-    def autocorrelations(self, weights: np.ndarray, reach: int) -> np.ndarray:
-        """Of the columns of ``rows @ weights`` at lags 0 to ``reach``, from the first usable rows."""
-        among = np.flatnonzero(self.usable)[:_AUTOCORRELATION_ROWS]
-        start, stop = int(among[0]), int(among[-1]) + 1
-        rows = slice(start, stop) if stop - start == len(among) else torch.tensor(among, device=self.device)
-        slots = self._slots(reach, stop)[among]
-        series = np.zeros((weights.shape[1], next_fast_len(int(slots[-1]) + reach + 1, real=True)))
-        series[:, slots] = (self._assemble(rows) @ self.origin.new_tensor(weights)).T.cpu().numpy()
-        covariances = irfft(abs(rfft(series)) ** 2, series.shape[1])[:, : reach + 1]
-        return covariances / covariances[:, :1].clip(min=1e-300)
+    def default_hac_lags(self, factors: Factorisation) -> int:
+        """Judged by the first usable rows."""
+
+        def correlations(reach: int) -> np.ndarray:
+            among = np.flatnonzero(self.usable)[:AUTOCORRELATION_ROWS]
+            start, stop = int(among[0]), int(among[-1]) + 1
+            rows = slice(start, stop) if stop - start == len(among) else torch.tensor(among, device=self.device)
+            values = self._assemble(rows) @ self.origin.new_tensor(factors.strongest_instruments_and_residual())
+            return autocorrelations(values.T.cpu().numpy(), self._slots(reach, stop)[among], reach)
+
+        return default_hac_lags(factors.n, factors.k, correlations)

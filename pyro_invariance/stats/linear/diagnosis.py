@@ -3,36 +3,27 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc
 
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.settings import Device, require_number
+from pyro_invariance.inputs.table import listed
 from pyro_invariance.report.summary import Cells, Report, Summary, summarise
-from pyro_invariance.stats.linear.anderson_rubin import RobustAndersonRubin
-from pyro_invariance.stats.linear.factorisation import Factorisation
-from pyro_invariance.stats.linear.folding import factorise
+from pyro_invariance.stats.linear.anderson_rubin import AndersonRubin, ChiSquareTest
+from pyro_invariance.stats.linear.design import factorise, tidy_labels
+from pyro_invariance.stats.linear.first_stage import FirstStageRegression
+from pyro_invariance.stats.linear.inference import Inference
+from pyro_invariance.stats.linear.jackknife import JackknifeAndersonRubin
+from pyro_invariance.stats.linear.noise import covariance_kind, may_fold, noise_of
 
 WEAK_F = 10.0
-_ROWS_PER_MOMENT = 10
-_MOST_MOMENTS = 500
-
-
-class ChiSquareTest(NamedTuple):
-    statistic: float
-    df: int
-    p_value: float
-
-    @classmethod
-    def of(cls, statistic: float, df: int) -> ChiSquareTest:
-        return cls(float(statistic), df, float(chdtrc(df, statistic)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Diagnosis(Report):
-    """The result of :func:`diagnose`.
+    """The result of :func:`diagnose`. All but the last three tests use the fit's own covariance.
 
     Attributes
     ----------
@@ -40,45 +31,80 @@ class Diagnosis(Report):
         In how many directions the instruments demonstrably move the predictors, by sequential tests.
     unidentified_directions : shape (d - rank, d)
         Orthonormal changes of the coefficients that the moments cannot rule out.
-    first_stage_f : shape (d,)
-    rank_test : ChiSquareTest or None
-        Cragg and Donald's test that the rank is below d; None with fewer instruments than predictors.
-    sargan, liml_overidentification : ChiSquareTest or None
-        Tests that the instruments agree; None unless they outnumber the predictors.
+    exogenous : shape (d,)
+        Which predictors are also instruments. The tests treat them as controls.
+    first_stage : FirstStageRegression or None
+    first_stage_f, effective_f, conditional_f : shape (d,)
+        As in :class:`FirstStageRegression`, and infinite for an exogenous predictor.
+    underidentification : ChiSquareTest or None
+        The test that the rank is below d; None with fewer instruments than predictors.
+    hansen_j : ChiSquareTest or None
+        The test that the instruments agree; None unless they outnumber the predictors. It has two steps after
+        two-stage least squares, and is otherwise minimised over the coefficients, which suits many instruments.
+    endogeneity : ChiSquareTest or None
+        Durbin, Wu and Hausman's test that least squares is consistent, in its regression form.
+    rank_test, sargan, liml_overidentification : ChiSquareTest or None
+        Cragg and Donald's test of the rank, and two tests of agreement, all for noise of constant variance.
     """
 
     names: tuple[str, ...]
     n_instruments: int
     rank: int
     unidentified_directions: np.ndarray
-    first_stage_f: np.ndarray
+    exogenous: np.ndarray
+    first_stage: FirstStageRegression | None
+    underidentification: ChiSquareTest | None
+    hansen_j: ChiSquareTest | None
+    endogeneity: ChiSquareTest | None
     rank_test: ChiSquareTest | None
     sargan: ChiSquareTest | None
     liml_overidentification: ChiSquareTest | None
+    covariance: str
+    refusal: str
     alpha: float
 
     @classmethod
-    def of(cls, data: Factorisation, robust: RobustAndersonRubin | None, alpha: float) -> Diagnosis:
-        path, k, d, residual_df = data.path, data.k, data.d, data.residual_df
-        rank = demonstrable_rank(data, robust, alpha)
-        X = data.values(data.predictors)
-        shares = np.square(data.Z.T @ X).sum(0) / np.square(X).sum(0)
-        sargan = liml = None
-        if k > d:
-            explained, total = data.sums_of_squares(path.coef(0.0))
-            sargan = ChiSquareTest.of(data.n * explained / total, k - d)
-            liml = ChiSquareTest.of(-residual_df * path.liml_slack, k - d)
+    def of(cls, inference: Inference, alpha: float, two_step: bool = False) -> Diagnosis:
+        factors, test = inference.factors, inference.test
+        data, classical = test.data, AndersonRubin(test.data)
+        rank = factors.d - data.d + test.demonstrable_rank(alpha) if inference.endogenous else factors.d
+        enough, spare = data.k >= data.d and inference.endogenous is not None, data.k > data.d
+        two_step = two_step and not isinstance(test, JackknifeAndersonRubin)
         return cls(
-            names=data.layout.names[data.layout.predictors],
-            n_instruments=k,
+            names=factors.names,
+            n_instruments=factors.k,
             rank=rank,
-            unidentified_directions=orthonormal_rows(path.directions[:, rank:]),
-            first_stage_f=residual_df / k * _odds(shares),
-            rank_test=rank_at_most(d - 1, data, None) if k >= d else None,
-            sargan=sargan,
-            liml_overidentification=liml,
+            unidentified_directions=orthonormal_rows(factors.path.directions[:, rank:]),
+            exogenous=factors.exogenous,
+            first_stage=inference.first_stage,
+            underidentification=test.rank_at_most(data.d - 1) if enough else None,
+            hansen_j=(test.two_step_j() if two_step else test.agreement()) if spare else None,
+            endogeneity=inference.endogeneity,
+            rank_test=classical.rank_at_most(data.d - 1) if enough else None,
+            sargan=classical.two_step_j() if spare else None,
+            liml_overidentification=classical.agreement() if spare else None,
+            covariance="classical" if inference.refusal else inference.description,
+            refusal=inference.refusal,
             alpha=alpha,
         )
+
+    def _of_each_predictor(self, statistic: str) -> np.ndarray:
+        values = np.full(len(self.names), np.inf)
+        if stage := self.first_stage:
+            values[~self.exogenous if len(stage.predictors) < len(values) else ...] = getattr(stage, statistic)
+        return values
+
+    @property
+    def first_stage_f(self) -> np.ndarray:
+        return self._of_each_predictor("f")
+
+    @property
+    def effective_f(self) -> np.ndarray:
+        return self._of_each_predictor("effective_f")
+
+    @property
+    def conditional_f(self) -> np.ndarray:
+        return self._of_each_predictor("conditional_f")
 
     @property
     def identified(self) -> bool:
@@ -86,41 +112,61 @@ class Diagnosis(Report):
 
     @property
     def weak(self) -> bool:
-        """Whether the least determined direction has an F below 10; each predictor's own F may still be large."""
-        return self.rank_test is None or self.rank_test.statistic / self.n_instruments < WEAK_F
+        """Whether some effective or conditional F is below 10, or could not be measured."""
+        return not (np.fmin(self.effective_f, self.conditional_f) >= WEAK_F).all()
 
     def tables(self) -> list[Cells]:
+        if self.refusal:
+            return []
         tests = {
-            "rank below full (Cragg-Donald)": self.rank_test,
-            "instruments agree (Sargan)": self.sargan,
-            "instruments agree (LIML)": self.liml_overidentification,
+            "rank below full": self.underidentification,
+            "instruments agree (Hansen's J)": self.hansen_j,
+            "least squares is consistent": self.endogeneity,
         }
         made = [(name, *test) for name, test in tests.items() if test]
-        first_stage = [("predictor", "first-stage F"), *zip(self.names, self.first_stage_f, strict=True)]
-        return [first_stage, [("null hypothesis", "chi-square", "df", "p-value"), *made]] if made else [first_stage]
+        tables = [self.first_stage.strength()] if self.first_stage else []
+        return [*tables, [("null hypothesis", "chi-square", "df", "p-value"), *made]] if made else tables
 
     def findings(self) -> list[str]:
-        d = len(self.names)
+        if self.refusal:
+            return [f"The instruments were not judged. {self.refusal}"]
+        if self.exogenous.all():
+            return [
+                "Every predictor is also an instrument, so this fit is least squares and corrects no confounding. "
+                "Leave a confounded predictor out of the instruments."
+            ]
+        notes = [f"{self._strength()} {self._validity()}"]
+        if exogenous := [name for name, flag in zip(self.names, self.exogenous, strict=True) if flag]:
+            notes.append(f"Taken as exogenous, since the instruments include them: {listed(exogenous)}.")
+        return notes
+
+    def _strength(self) -> str:
         if not self.identified:
-            strength = (
-                f"The instruments demonstrably move the predictors in {self.rank} of {d} directions, so linear "
-                "moments do not identify the causal effect. PULSE and AnchorRegression(gamma=inf) still predict "
+            return (
+                f"The instruments demonstrably move the predictors in {self.rank} of {len(self.names)} directions, so "
+                "linear moments do not identify the causal effect. PULSE and AnchorRegression still predict "
                 "well under interventions on the instruments, and HSICX may identify more."
             )
-        elif self.weak:
-            strength = "The instruments are weak: use conf_set(), since standard errors can mislead."
-        else:
-            strength = "The instruments are strong enough to identify every coefficient."
-        if self.liml_overidentification is None:
-            validity = "Their validity cannot be tested without more instruments than predictors."
-        elif self.liml_overidentification.p_value < self.alpha:
-            validity = "They contradict each other: one is invalid, or the effect is not linear."
-        else:
-            validity = "They agree with each other, which does not prove them valid."
-        return [f"{strength} {validity}"]
+        if self.weak:
+            return "The instruments are weak: use conf_set(), since standard errors can mislead."
+        return "The instruments are strong enough to identify every coefficient."
+
+    def _validity(self) -> str:
+        if self.hansen_j is None:
+            return "Their validity cannot be tested without more instruments than predictors."
+        if self.hansen_j.p_value == 1:
+            return "Their validity cannot be tested without more clusters than instruments."
+        if self.hansen_j.p_value < self.alpha:
+            return "They contradict each other: one is invalid, or the effect is not linear."
+        return "They agree with each other, which does not prove them valid."
 
     def summary(self) -> Summary:
-        facts = {"predictors": len(self.names), "instruments": self.n_instruments, "rank": self.rank}
+        facts = {
+            "predictors": len(self.names),
+            "instruments": self.n_instruments,
+            "rank": self.rank,
+            "covariance": self.covariance,
+        }
         tables = self.tables() + directions_table(self.names, self.unidentified_directions)
         return summarise("Instrument diagnostics", facts, tables, self.findings())
 
@@ -136,28 +182,6 @@ def orthonormal_rows(columns: np.ndarray) -> np.ndarray:
     return rows * np.sign(np.take_along_axis(rows, abs(rows).argmax(1)[:, None], 1))
 
 
-def _odds(shares: np.ndarray) -> np.ndarray:
-    """Infinite for a predictor that the instruments determine."""
-    return np.divide(shares, 1 - shares, out=np.full_like(shares, np.inf), where=shares < 1 - 1e-14)
-
-
-def demonstrable_rank(data: Factorisation, robust: RobustAndersonRubin | None, alpha: float) -> int:
-    """The least rank of the instruments' covariance with X that is not rejected."""
-    full = min(data.k, data.d)
-    return next((rank for rank in range(full) if rank_at_most(rank, data, robust).p_value > alpha), full)
-
-
-def rank_at_most(rank: int, data: Factorisation, robust: RobustAndersonRubin | None) -> ChiSquareTest:
-    """Test that the canonical correlations after the first ``rank`` are zero."""
-    path, df = data.path, (data.k - rank) * (data.d - rank)
-    if robust is None:
-        return ChiSquareTest.of(data.residual_df * _odds(path.correlations[rank:] ** 2).sum(), df)
-    axes, rest = path.instrument_axes[:, rank:], slice(rank, data.d)
-    moments = (axes.T @ robust.moments[:, rest]).ravel()
-    scatter = axes.T @ np.tensordot(axes.T, robust.scatter[:, rest, :, rest], 1)
-    return ChiSquareTest.of(moments @ np.linalg.lstsq(scatter.reshape(df, df), moments, rcond=1e-12)[0], df)
-
-
 def diagnose(
     X: Any,
     y: Any,
@@ -165,15 +189,18 @@ def diagnose(
     controls: Any = None,
     *,
     alpha: float = 0.05,
+    covariance: str = "auto",
+    hac_lags: int | None = None,
     fit_intercept: bool = True,
     sample_weight: Any = None,
+    clusters: Any = None,
     missing: str = "raise",
     device: Device = None,
 ) -> Diagnosis:
     """Judge from data whether linear moments identify the effect of X on y, and how strongly.
 
-    The tests that set ``rank`` have level ``alpha``. They allow for an instrument that changes the spread of X,
-    which the classical test mistakes for strength, provided there are ten rows per moment.
+    The tests that set ``rank`` have level ``alpha``. By default they allow for an instrument that changes the spread
+    of X, which the classical test mistakes for strength. The other arguments are those of :class:`KClass`.
 
     Examples
     --------
@@ -182,8 +209,9 @@ def diagnose(
     >>> report.rank, report.identified, abs(report.unidentified_directions).round()
     (1, False, array([[0., 1.]]))
     """
-    data = Dataset.read(X, y, instruments, controls, missing=missing, device=device, sample_weight=sample_weight)
-    rows, factors = factorise(data, fit_intercept, _MOST_MOMENTS)
-    affordable = factors.k * (factors.d + 1) <= min(_MOST_MOMENTS, rows.n / _ROWS_PER_MOMENT)
-    robust = RobustAndersonRubin(factors, rows, None) if affordable else None
-    return Diagnosis.of(factors, robust, require_number("alpha", alpha, below=1))
+    extras = {"sample_weight": sample_weight, "clusters": clusters}
+    data = Dataset.read(X, y, instruments, controls, missing=missing, device=device, **extras)
+    data, kind = tidy_labels(data, fit_intercept), covariance_kind(covariance, data)
+    rows, factors = factorise(data, fit_intercept, may_fold(kind))
+    inference = Inference(factors, noise_of(kind, data, rows, factors, hac_lags))
+    return Diagnosis.of(inference, require_number("alpha", alpha, below=1))

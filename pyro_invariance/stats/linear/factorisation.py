@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +16,9 @@ from pyro_invariance.stats.projection import (
     require_spare_rows,
 )
 
+# Relative to a column's spread: what the factorisation can resolve, and what the effects of several labels can.
+_RESOLUTION, _ABSORBED_RESOLUTION = 1e-9, 1e-7
+
 
 class Factorisation:
     """The data, reduced to a triangle. A variable is a combination of its columns, kept as the weights of that.
@@ -25,42 +29,75 @@ class Factorisation:
     predictors, response : weights of X and y
     Z : the values of ``instruments``
     c, k, d : the ranks of the controls and of Z, and the number of predictors
-    effects : the fold of a label column among the controls, if any
+    names : of the predictors
     """
 
+    exogenous_names: tuple[str, ...] = ()
+    """The predictors that :meth:`without_exogenous` has moved among the controls."""
+
     def __init__(self, triangle: np.ndarray, layout: Layout, n: int) -> None:
-        self.triangle, self.layout, self.n = triangle, layout, n
-        columns = np.eye(layout.width)
-        # Each column is judged against its own spread, before the controls are removed.
-        spread = np.linalg.norm(triangle[layout.intercept :], axis=0)
+        self.triangle, self.layout, self.n, self.names = triangle, layout, n, layout.names[layout.predictors]
+        columns, absorbed = np.eye(layout.width), layout.absorbed
+        # Each column is judged as it was before the controls were removed.
+        spread = np.sqrt(np.square(triangle[layout.intercept :]).sum(0) + (absorbed.explained if absorbed else 0))
         spread[0] = spread[0] or (abs(triangle[0, 0]) if layout.intercept else 0.0)
-        varies = spread > 1e-14 * np.sqrt(n) * abs(layout.origin)
+        offsets = np.sqrt(n) * abs(layout.origin)
+        varies = spread > 1e-14 * offsets
         self.spread = np.where(varies, spread, np.inf)
+        rounding = np.minimum(4 * layout.rounding * (spread + offsets), spread / 50)
+        noise = np.maximum(rounding, (_ABSORBED_RESOLUTION if absorbed else _RESOLUTION) * self.spread)
+        self._scale = noise / RANK_TOLERANCE
         if layout.intercept:
             columns[0, 1:] = -triangle[0, 1:] / triangle[0, 0]
-        self._units = columns / self.spread
+        self._units = columns / self._scale
 
-        fold = layout.fold
-        self.effects = fold if fold and fold.is_control else None
-        omitted = fold.omitted if fold else 0
-        self.c = layout.controls.stop + (omitted if self.effects else 0)
+        self.c = layout.controls.stop + (absorbed.count if absorbed else 0)
         self.d = layout.predictors.stop - layout.predictors.start
         require_spare_rows(n, self.c, "the controls")
         # With no redundant column, the triangle's inverse already holds both bases.
-        self._independent = bool(varies.all()) and is_well_conditioned(triangle)
-        inverse = dtrtri(triangle)[0] if self._independent else None
+        inverse = dtrtri(triangle)[0] if varies.all() and is_well_conditioned(triangle) else None
+        if inverse is not None and np.linalg.norm(noise[:, None] * inverse) >= 1:
+            inverse = None
+        self._independent = inverse is not None
         self.controls = self._basis(self._units[:, layout.controls]) if inverse is None else inverse[:, layout.controls]
         if self.controls.shape[1] < layout.controls.stop:
             self.require_independent_regressors()
         free = columns - self.controls @ (self.values(self.controls).T @ self.values(columns))
         place = layout.instruments
-        self.instruments = self._basis(free[:, place] / self.spread[place]) if inverse is None else inverse[:, place]
+        self.instruments = self._basis(free[:, place] / self._scale[place]) if inverse is None else inverse[:, place]
         self.predictors, self.response = free[:, layout.predictors], free[:, -1]
         self.Z = self.values(self.instruments)
-        self.k = self.instruments.shape[1] + (0 if self.effects else omitted)
+        self.k = self.instruments.shape[1]
+        if fold := layout.fold:
+            self.k += fold.rank - self._basis(self._units[:, fold.place]).shape[1]
         require_free_instruments(layout.names[layout.instruments], self.k)
         require_spare_rows(n, self.k + self.c, "the instruments and controls")
         self.residual_df = n - self.k - self.c
+
+    @cached_property
+    def exogenous(self) -> np.ndarray:
+        """Which predictors the instruments and controls determine, as when one is listed among both."""
+        X = self.values(self.predictors)
+        unexplained = np.linalg.norm(X - self.Z @ (self.Z.T @ X), axis=0)
+        return unexplained <= np.maximum(1e-7 * np.linalg.norm(X, axis=0), self._scale[self.layout.predictors] * 1e-6)
+
+    def without_exogenous(self) -> Factorisation | None:
+        """The same model with those predictors as controls, for its tests; None if it has no others."""
+        exogenous, count = self.exogenous, int(self.exogenous.sum())
+        if count in (0, self.d):
+            return None if count else self
+        other = copy.copy(self)
+        vars(other).pop("path", None)
+        axes = np.linalg.qr(self.Z.T @ self.values(self.predictors[:, exogenous]), mode="complete").Q
+        moved, other.instruments = self.instruments @ axes[:, :count], self.instruments @ axes[:, count:]
+        kept = np.column_stack([self.predictors[:, ~exogenous], self.response])
+        kept -= moved @ (self.values(moved).T @ self.values(kept))
+        other.predictors, other.response, other.Z = kept[:, :-1], kept[:, -1], self.values(other.instruments)
+        other.c, other.k, other.d = self.c + count, self.k - count, self.d - count
+        names = np.array(self.names, dtype=object)
+        other.names, other.exogenous_names = tuple(names[~exogenous]), tuple(names[exogenous])
+        other.path = KClassPath(*other.with_ridge(0.0))
+        return other if other.k else self
 
     def values(self, weights: np.ndarray) -> np.ndarray:
         return self.triangle @ weights
@@ -74,7 +111,10 @@ class Factorisation:
         layout = self.layout
         require_spare_rows(self.n, self.c + self.d, "X and the controls")
         regressors = np.r_[layout.controls, layout.predictors]
-        require_independent(self.values(self._units[:, regressors]), [layout.names[i] for i in regressors])
+        names = [layout.names[position] for position in regressors]
+        require_independent(
+            self.values(self._units[:, regressors]), names, layout.absorbed.names if layout.absorbed else ()
+        )
 
     @cached_property
     def path(self) -> KClassPath:
@@ -84,7 +124,7 @@ class Factorisation:
     def ridge_path(self, ridge: float) -> KClassPath:
         """The path with ``ridge * sum (b_j * length of centred x_j)^2`` added to the loss."""
         X, y, Z = self.with_ridge(ridge)
-        scale = self.spread[self.layout.predictors]
+        scale = self._scale[self.layout.predictors]
         if not (ridge or self._independent) and np.linalg.svd(X / scale, compute_uv=False)[-1] <= RANK_TOLERANCE:
             self.require_independent_regressors()
         path = KClassPath(X, y, Z)
@@ -117,10 +157,12 @@ class Factorisation:
     def control_coef(self, residual: np.ndarray) -> np.ndarray:
         """Those of the raw controls, intercept first."""
         coef = self.column_coef(residual)
-        if self.effects is None:
-            return coef
-        levels = self.effects.scores @ coef[self.effects.place]
-        return self.effects.unfold(coef, np.concatenate([coef[:1] + levels[:1], levels[1:] - levels[:1]]))
+        return self.layout.absorbed.with_dummies(coef, residual) if self.layout.absorbed else coef
+
+    def strongest_instruments_and_residual(self) -> np.ndarray:
+        """The weights of the instruments that move X, and last those of the residual of two-stage least squares."""
+        path = self.path
+        return np.column_stack([self.instruments @ path.instrument_axes[:, : self.d], self.residual(path.coef(0.0))])
 
     def sums_of_squares(self, coef: np.ndarray) -> tuple[float, float]:
         """``|P r|^2`` and ``|r|^2``."""

@@ -24,27 +24,54 @@ MAX_COLUMNS = 5000
 
 @dataclass(frozen=True)
 class Fold:
-    """A label column whose dummies gave way to a few scores for each category."""
+    """A label among the instruments, whose dummies gave way to a few scores for each category."""
 
-    label: Schema
-    is_control: bool
     place: slice
     """Of the scores, among the columns."""
-    scores: np.ndarray
-    weights: np.ndarray
-    means: np.ndarray
-    """Of all other columns. Like the scores and weights, they have one row for each category."""
+    rank: int
+    """Of the dummies, beyond the intercept and the absorbed labels."""
+
+
+@dataclass(frozen=True)
+class Absorbed:
+    """Label controls whose effects were subtracted from every other column."""
+
+    schema: Schema
+    """Of all controls."""
+    effects: dict[int, np.ndarray]
+    """By a label's position in the schema: its effects (categories, columns)."""
+    explained: np.ndarray
+    """The sum of squares that each column lost."""
+    count: int
+    """The degrees of freedom used, beyond the intercept's."""
+    singletons: int
 
     @property
-    def omitted(self) -> int:
-        """How many dimensions the dummies span beyond the scores."""
-        return int(np.count_nonzero(self.weights)) - 1 - self.scores.shape[1]
+    def names(self) -> list[str]:
+        return [self.schema.names[position] for position in self.effects]
 
-    def unfold(self, entries: np.ndarray, by_category: np.ndarray) -> np.ndarray:
-        """Entries for the controls, with the first category's for the intercept and the others' for the scores."""
-        return np.concatenate(
-            [by_category[:1], entries[1 : self.place.start], by_category[1:], entries[self.place.stop :]]
-        )
+    def with_dummies(self, entries: np.ndarray, residual: np.ndarray) -> np.ndarray:
+        """The coefficients of the intercept and all controls, from those of the columns and a residual's weights."""
+        intercept, rest, parts = entries[:1].copy(), entries[1:], []
+        for position, (name, levels) in enumerate(zip(self.schema.names, self.schema.levels, strict=True)):
+            if position in self.effects:
+                own = self.effects[position] @ residual
+                intercept += own[:1]
+                parts.append((own - own[:1])[self.schema.first_dummy(name) :])
+            else:
+                width = 1 if levels is None else len(levels) - self.schema.first_dummy(name)
+                parts.append(rest[:width])
+                rest = rest[width:]
+        if self.schema.complete is not None:
+            parts[self.schema.names.index(self.schema.complete)] += intercept
+            intercept = np.zeros_like(intercept)
+        return np.concatenate([intercept, *parts])
+
+    def is_column(self) -> np.ndarray:
+        """For each dummy or number among the controls, whether it is one of the columns."""
+        columns = zip(self.schema.names, self.schema.levels, strict=True)
+        widths = [1 if levels is None else len(levels) - self.schema.first_dummy(name) for name, levels in columns]
+        return np.repeat([position not in self.effects for position in range(len(widths))], widths)
 
 
 @dataclass(frozen=True)
@@ -57,27 +84,19 @@ class Layout:
     predictors: slice
     names: tuple[str, ...]
     origin: np.ndarray
-    """One of the rows, which was subtracted from every row so that offsets cost no precision."""
+    """A typical row, which was subtracted from every row so that offsets cost no precision."""
+    rounding: np.ndarray
+    """The relative precision of each column."""
     fold: Fold | None = None
+    absorbed: Absorbed | None = None
 
     @property
     def width(self) -> int:
         return len(self.origin)
 
-    @property
-    def control_names(self) -> tuple[str, ...]:
-        """With every dummy, and without the intercept."""
-        names, fold = self.names[self.controls], self.fold
-        if fold and fold.is_control:
-            names = (*names[: fold.place.start], *fold.label.design_names, *names[fold.place.stop :])
-        return names[self.intercept :]
-
 
 class Rows:
     """The matrix ``[1, controls, instruments, X, y]``, shifted and weighted, in chunks."""
-
-    categories: Tensor
-    """Each row's number in the label column of ``layout.fold``, if there is one."""
 
     def __init__(self, data: Dataset, intercept: bool) -> None:
         blocks = self._blocks(data)
@@ -97,12 +116,14 @@ class Rows:
         first_instrument = first_predictor - len(names[-2])
         self.intercept = intercept
         self.origin = self.response.new_zeros(end + 1)
+        counted = None if self.weights is None else self.weights.nonzero()[:, 0]
+        step = max(1, len(self.response if counted is None else counted) // _ORIGIN_ROWS)
+        few = slice(None, None, step) if counted is None else counted[::step]
+        rows = torch.column_stack([*(_design(table, few) for table in self.tables), self.response[few]]).cpu().numpy()
+        rows = np.concatenate(self.shards.gather(rows))
         if intercept:
             # The mean of a few rows, since a fit keeps this. It is exact for a column that is constant.
-            few = slice(_ORIGIN_ROWS) if self.weights is None else self.weights.nonzero()[:_ORIGIN_ROWS, 0]
-            rows = torch.column_stack([*(_design(table, few) for table in self.tables), self.response[few]])
-            self.origin[1:] = rows[:1].sum(0) + (rows - rows[:1]).sum(0) / max(1, len(rows))
-            self.origin = self.shards.first(self.origin)
+            self.origin[1:] = self.origin.new_tensor(rows[0] + (rows - rows[0]).mean(0))
         self.layout = Layout(
             intercept,
             slice(0, first_instrument),
@@ -110,6 +131,7 @@ class Rows:
             slice(first_predictor, end),
             (*["intercept"] * intercept, *(name for part in names for name in part), "y"),
             self.origin.cpu().numpy(),
+            np.concatenate([np.zeros(int(intercept)), _rounding(rows)]),
         )
 
     def _blocks(self, data: Dataset) -> list[list[Table]]:
@@ -126,9 +148,15 @@ class Rows:
             torch.sub(block.T, self.origin[place, None], out=columns[place])
         return columns.T
 
-    def chunks(self, among: Tensor | None = None) -> Iterator[tuple[slice | Tensor, Tensor]]:
-        """Pairs of row numbers and their values, of all rows or of those numbered in ``among``."""
-        step = _PARTS * max(chunk_rows(self.layout.width, self.device) // 2, self.layout.width // 4)
+    def chunks(
+        self, among: Tensor | None = None, at_least: int = 0, widened: int = 0
+    ) -> Iterator[tuple[slice | Tensor, Tensor]]:
+        """Pairs of row numbers and their values, of all rows or of those numbered in ``among``.
+
+        A chunk has ``at_least`` so many rows, and leaves room for being ``widened`` to so many columns.
+        """
+        width = max(self.layout.width, widened)
+        step = max(at_least, _PARTS * max(chunk_rows(width, self.device) // 2, width // 4))
         everything = (slice(start, start + step) for start in range(0, len(self.response), step))
         for rows in everything if among is None else among.split(step):
             chunk = self._assemble(rows)
@@ -151,20 +179,6 @@ class Rows:
             triangle = torch.linalg.qr(torch.cat([triangle, chunk]), mode="r").R
         return torch.linalg.qr(torch.cat(self.shards.gather(triangle)), mode="r").R.cpu().numpy()
 
-    def scores(self, left: np.ndarray, right: np.ndarray, groups: Tensor | None) -> np.ndarray:
-        """``sum s s'`` for ``s = (row @ left) x (row @ right)``, first summed within any groups."""
-        first, second = (torch.tensor(side.T, device=self.device) for side in (left, right))
-        width = left.shape[1] * right.shape[1]
-        total = first.new_zeros(width if groups is None else len(self.group_sizes(groups)), width)
-        for rows, chunk in self.chunks():
-            products = ((first @ chunk.T)[:, None] * (second @ chunk.T)).flatten(0, 1)
-            if groups is None:
-                total.addmm_(products, products.T)
-            else:
-                total.index_add_(0, groups[rows], products.T.contiguous())
-        total = self.shards.sum(total)
-        return (total if groups is None else total.T @ total).cpu().numpy()
-
     def group_errors(self, residuals: np.ndarray, groups: Tensor, among: Tensor) -> np.ndarray:
         """The mean square of each column of ``rows @ residuals``, in each group that occurs ``among``."""
         combinations = torch.tensor(residuals, device=self.device)
@@ -186,6 +200,14 @@ def is_well_conditioned(triangle: np.ndarray) -> bool:
     inverse, failure = dtrtri(triangle)
     with np.errstate(all="ignore"):
         return not failure and bool(np.square(triangle).sum(0) @ np.square(inverse).sum(1) < _WORST_CONDITION**2)
+
+
+def _rounding(rows: np.ndarray) -> np.ndarray:
+    """Judged by the values, since a table of mixed types has widened its single-precision columns."""
+    with np.errstate(over="ignore"):
+        single = rows.astype(np.float32)
+    is_single = (single == rows).all(0) & (single.view(np.int32) & 7).any(0) & (rows != rows.round()).any(0)
+    return np.where(is_single, 2.0**-24, 2.0**-53)
 
 
 def _design(table: Table, rows: slice | Tensor) -> Tensor:

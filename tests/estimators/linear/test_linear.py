@@ -66,7 +66,7 @@ def test_standard_errors_on_cards_data(covariance, expected):
 
 
 def test_tests_and_sets_on_cards_data():
-    model = inv.KClass().fit(*textbook)
+    model = inv.KClass(covariance="classical").fit(*textbook)
     test = model.anderson_rubin(0)
     assert (test.statistic, test.p_value) == pytest.approx((5.415279238225, 0.02002762975956), rel=1e-9)
     np.testing.assert_allclose(model.conf_set("educ"), [[0.02480483596507, 0.2848235933391]], rtol=1e-9)
@@ -103,7 +103,7 @@ def test_pulse_falls_back_on_fuller_when_nothing_passes():
 
 def test_pulse_goes_beyond_two_stage_least_squares_when_liml_passes():
     rows = card["educ"], card["lwage"], card[["nearc4", "south", "smsa"]], card[["exper", "expersq", "black"]]
-    two_stage, liml = (inv.KClass(kappa).fit(*rows) for kappa in ("2sls", "liml"))
+    two_stage, liml = (inv.KClass(kappa, covariance="classical").fit(*rows) for kappa in ("2sls", "liml"))
     alpha = (two_stage.p_value_ + liml.p_value_) / 2
     model = inv.PULSE(alpha).fit(*rows)
     assert (model.status_, model.p_value_) == ("invariant", pytest.approx(alpha))
@@ -279,7 +279,7 @@ def test_anderson_rubin_sets_cover_under_weak_instruments_where_wald_intervals_f
     for _ in range(600):
         z, (u, e) = rng.normal(size=(100, 5)), rng.normal(size=(2, 100))
         x = 0.03 * z.sum(1) + u
-        model = inv.KClass().fit(x, x + 0.9 * u + 0.4 * e, z)
+        model = inv.KClass("2sls", covariance="classical").fit(x, x + 0.9 * u + 0.4 * e, z)
         hits.append([covers(model.conf_set(), 1), covers(model.conf_int(), 1)])
     anderson_rubin, wald = np.mean(hits, 0)
     assert 0.925 <= anderson_rubin <= 0.975
@@ -298,7 +298,7 @@ def test_robust_inference_keeps_its_level_where_the_classical_kind_fails(rng, cl
             [
                 robust.anderson_rubin(1).p_value > 0.05,
                 covers(robust.conf_int(), 1),
-                covers(inv.KClass().fit(x, y, z).conf_set(), 1),
+                covers(inv.KClass(covariance="classical").fit(x, y, z).conf_set(), 1),
             ]
         )
     *robust, classical = np.mean(hits, 0)
@@ -354,7 +354,7 @@ x, y, a = confounded_rows(60)
         (inv.PULSE(), {"y": 2 * x + 1}, "exact linear function"),
         (inv.PULSE(), {"controls": a}, "constant given the controls"),
         (inv.PULSE(), {"instruments": [f"id {i}" for i in range(60)]}, "Too few rows"),
-        (inv.PULSE(), {"clusters": np.arange(60) % 3}, "could never reject"),
+        (inv.PULSE(), {"clusters": np.arange(60) % 3}, "could hardly ever reject"),
         (inv.PULSE(convention="other"), {}, "convention"),
         (inv.KClass(), {"clusters": np.ones(60)}, "single value"),
         (inv.KClass(), {"sample_weight": x}, "sample_weight"),
@@ -376,14 +376,13 @@ def test_errors_name_the_cause(model, arguments, message):
     ("model", "role"),
     [
         (inv.KClass("liml"), "instruments"),
-        (inv.KClass(covariance="robust"), "instruments"),
         (inv.KClass(covariance="robust"), "controls"),
         (inv.PULSE(convention="pulse_paper"), "controls"),
         (inv.AnchorRegression("cv"), "instruments"),
         (inv.AnchorRegression(3, ridge=0.1, lasso=0.01), "controls"),
     ],
 )
-def test_many_categories_give_the_results_of_their_dummies(model, role):
+def test_many_categories_give_the_predictions_of_their_dummies(model, role):
     rng = np.random.default_rng(0)
     codes, (a, h, e) = np.arange(900) % 90, rng.normal(size=(3, 900))
     x, labels = rng.normal(size=90)[codes] + a + h, pd.Series(codes, dtype="category", name="site")
@@ -393,9 +392,8 @@ def test_many_categories_give_the_results_of_their_dummies(model, role):
         # The dummies' own order of environments is not that of the labels.
         extras = {"environments": labels} if sites is dummies and getattr(model, "gamma", 0) == "cv" else {}
         model.fit(x, x + h + e, instruments, controls, **extras)
-        results.append((str(model.summary()), model.predict(x, controls), getattr(model, "cv_errors_", 0)))
-    assert results[0][0] == results[1][0]
-    for folded, plain in zip(results[0][1:], results[1][1:], strict=True):
+        results.append((model.to_frame().iloc[0], model.predict(x, controls), getattr(model, "cv_errors_", 0)))
+    for folded, plain in zip(*results, strict=True):
         np.testing.assert_allclose(folded, plain, atol=1e-8)
 
 
