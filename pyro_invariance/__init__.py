@@ -1,7 +1,9 @@
 """Among all invariant models, choose the most predictive one."""
 
 from pyro_invariance import zoo
-from pyro_invariance.estimators.hsicx import HSICX, Effect
+from pyro_invariance.estimators.control_function.estimator import ControlFunction
+from pyro_invariance.estimators.effects import Effect
+from pyro_invariance.estimators.hsicx.estimator import HSICX
 from pyro_invariance.estimators.kinetics import CausalKinetiX, KineticModel
 from pyro_invariance.estimators.linear.anchor import AnchorRegression
 from pyro_invariance.estimators.linear.kclass import KClass
@@ -13,6 +15,8 @@ from pyro_invariance.estimators.subsets.policy import InvariantPolicy
 from pyro_invariance.estimators.subsets.sets import InvariantSets
 from pyro_invariance.estimators.time_series import TimeSeriesIV
 from pyro_invariance.estimators.time_series.staircase import VARIdentification, identify_var
+from pyro_invariance.evaluation.comparison import Comparison, compare
+from pyro_invariance.evaluation.shift_robust import ShiftRobustRegressor
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
 from pyro_invariance.penalties.criterion import hsic, hsic_test
 from pyro_invariance.penalties.hsic import HSICPenalty
@@ -35,7 +39,9 @@ from pyro_invariance.stats.outcomes import (
     NotConvergedWarning,
     NotIdentifiedWarning,
     NotInvariantWarning,
+    WorseThanConstantWarning,
 )
+from pyro_invariance.stats.price import Price
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.trainer import Trainer
 
@@ -50,6 +56,8 @@ __all__ = [
     "BoundPenalty",
     "CausalGOF",
     "CausalKinetiX",
+    "Comparison",
+    "ControlFunction",
     "Diagnosis",
     "Effect",
     "FirstStageRegression",
@@ -69,11 +77,15 @@ __all__ = [
     "NotIdentifiedWarning",
     "NotInvariantWarning",
     "Penalty",
+    "Price",
     "Risk",
+    "ShiftRobustRegressor",
     "TimeSeriesIV",
     "Trainer",
     "VARIdentification",
+    "WorseThanConstantWarning",
     "causal_gof",
+    "compare",
     "diagnose",
     "hsic",
     "hsic_test",

@@ -73,6 +73,10 @@ CASES = {
     "PULSE": Case(inv.PULSE(), *CONTROLLED),
     "HSICX": Case(inv.HSICX("linear", progress=False), *CONTROLLED, tolerance=1e-3),
     "HSICX, network": Case(inv.HSICX(progress=False), *CONTROLLED, tolerance=0.02),
+    "ControlFunction": Case(inv.ControlFunction(), *CONTROLLED, tolerance=0.02),
+    "ShiftRobustRegressor": Case(
+        inv.ShiftRobustRegressor(), {"X": X, "y": "confounded", "environments": "site"}, tolerance=1e-3
+    ),
     "NILE": Case(inv.NILE(), {"X": X, "y": "confounded", "instruments": ["a", "site"]}, tolerance=1e-4),
     "TimeSeriesIV": Case(
         inv.TimeSeriesIV(instrument_lags=2, instrument_delay=0),

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pyro_invariance
 
-LAYERS = ["rows", "inputs", "report", "stats", "penalties", "scm", "training", "estimators", "zoo"]
+LAYERS = ["rows", "inputs", "report", "stats", "penalties", "scm", "training", "estimators", "evaluation", "zoo"]
 ROOT = Path(pyro_invariance.__file__).parent
 
 

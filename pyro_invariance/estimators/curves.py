@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from pyro_invariance.estimators.base import Estimator
@@ -19,7 +20,7 @@ _CURVE_POINTS = 201
 _MARGIN = 0.15
 
 
-class CurveEstimator(Estimator):
+class CurveEstimator(RegressorMixin, Estimator):
     def outside_support(self, X: Any = None, *, instruments: Any = None) -> Any:
         """For each new row of X, of the instruments, or of both: whether it lies outside the training data.
 

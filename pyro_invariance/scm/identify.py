@@ -73,15 +73,16 @@ class Identification(Report):
         if self.linear_effect is False:
             return (
                 "The effect is not linear with additive noise, so the rank describes only a linear approximation. "
-                "Use HSICX, or Trainer with a network; both need the hidden causes to enter additively."
+                "Use HSICX or Trainer if the hidden causes add to the response, or ControlFunction if the instruments "
+                "only shift and scale continuous predictors."
             )
         if self.identified:
             return 'The effect is identified. Use KClass("liml") to estimate it, or PULSE to predict.'
         if self.identified_by_independence:
             return 'Moments do not identify the effect, but independence does. Use HSICX("linear", goal="causal").'
         return (
-            "Moments do not identify the effect. Use PULSE or AnchorRegression(gamma=inf) for the most predictive "
-            "invariant model, which has the least worst-case risk under interventions on the instruments."
+            "Moments do not identify the effect. Use PULSE, AnchorRegression or ControlFunction for the most "
+            "predictive invariant model, which has the least worst-case risk under interventions on the instruments."
         )
 
     def summary(self) -> Summary:

@@ -106,3 +106,9 @@ class ControlSpace(nn.Module):
             for sizes, codes in zip(self.effects.sizes, self.codes.unbind(1), strict=True):
                 of_labels += 1 / of_labels.new_tensor(sizes)[codes, None] - 1 / self.n
         return rowwise(lambda rows, own: (rows.square().sum(1, keepdim=True) + own).clamp(max=1), self.basis, of_labels)
+
+
+def exposure(residuals: Tensor, instruments: Stream) -> list[float]:
+    """For each column, the part of its mean square that the instruments explain linearly."""
+    residuals = residuals - residuals.mean(0)
+    return (residuals - ControlSpace(instruments).remove(residuals)).square().mean(0).tolist()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-Status = Literal["invariant", "mean_invariant", "unconstrained", "rejected", "fixed", "not_converged", "interrupted"]
+Status = Literal[
+    "invariant", "mean_invariant", "unconstrained", "rejected", "validated", "fixed", "not_converged", "interrupted"
+]
 
 MEANINGS = {
     "invariant": "The test accepts this model. The search aimed at that, so the p-value is its stopping rule and no "
@@ -15,6 +17,7 @@ MEANINGS = {
     "be too weak to show it.",
     "rejected": "No invariant model was found, so nothing is promised under interventions. The instruments may act on "
     "the response directly, or the function class may be too small.",
+    "validated": "The weight was chosen by the error in held-out environments, so the fit need not be invariant.",
     "fixed": "The weight was given, so the test did not steer the search.",
     "not_converged": "Training stopped before it converged, and the best model so far was kept. Allow more epochs.",
     "interrupted": "Training was interrupted, and the best model so far was kept.",
@@ -35,6 +38,10 @@ class NotConvergedWarning(UserWarning):
 
 class NotIdentifiedWarning(UserWarning):
     """The structural function was asked for, but the instruments cannot determine it."""
+
+
+class WorseThanConstantWarning(UserWarning):
+    """Invariance cost so much that a constant predicts the training rows better."""
 
 
 class LowPowerWarning(UserWarning):

@@ -11,7 +11,7 @@ from pyro_invariance.training.constants import INFLATION
 from pyro_invariance.training.moved import Moved
 from pyro_invariance.training.path import Candidate, Path
 
-IDENTIFICATION, HELD_OUT = "identification", "held-out rows"
+IDENTIFICATION, HELD_OUT, ENVIRONMENTS = "identification", "held-out rows", "held-out environments"
 _NAMES = {"independence": "independence", "mean": "conditional mean", None: "invariance"}
 
 

@@ -8,12 +8,9 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.inputs.streams import Streams
-from pyro_invariance.penalties.kernels import KernelRows, Placement
-from pyro_invariance.penalties.landmarks import Landmarks
 from pyro_invariance.stats.first_stage import AdditiveCurves, Explaining, FirstStage, Standardiser, unskewing
+from pyro_invariance.training.explaining import RANK, ExplainingFeatures, jointly, kernel_features
 from pyro_invariance.training.moved import Moved
-
-_RANK = 48  # of each group: the cost of the evidence grows with the cube of the features
 
 
 def arguments_of(rows: Streams) -> list[Any]:
@@ -38,25 +35,21 @@ class ConfoundingFeatures:
         self.standard_x = Standardiser(self._with_logarithms(X))
         x = self.standard_x(self._with_logarithms(X))
 
-        self.place = Placement.of(rows.instruments.sample, short_tails=True)
-        self.standard_a, self.kernel_of_a = Standardiser(a[:, self.place.continuous]), _kernel(self.place(a))
-        self.categories = [len(levels or ()) for levels in rows.instruments.sample.schema.levels]
-        self.curves_of_others = AdditiveCurves(others)
-        self.kernel_of_others = _kernel(_jointly(others)) if others.shape[1] > 1 else None
-        explaining = self._explaining(a, others)
+        self.explaining = ExplainingFeatures(rows.instruments.sample, others)
+        explaining = self.explaining(a, others)
         self.first_stages = [FirstStage(column, explaining) for column in x.T]
 
         v, effects = self._first_stages(x, explaining)
         self.standard_v, self.standard_effects = Standardiser(v), Standardiser(effects)
         self.curves_of_v = AdditiveCurves(self.standard_v(v))
-        self.joint_kernel = _kernel(_jointly(torch.cat([x, self.standard_effects(effects)], 1)))
+        self.joint_kernel = kernel_features(jointly(torch.cat([x, self.standard_effects(effects)], 1)))
         groups = self._groups(x, explaining)
         pairs = zip(self._trend_bases(explaining, len(groups)), groups, strict=True)
         self.trends = [torch.linalg.pinv(basis.T @ basis, hermitian=True) @ (basis.T @ group) for basis, group in pairs]
 
     def __call__(self, X: Tensor, a: Tensor, *w: Tensor) -> list[Tensor]:
         x, others = self.standard_x(self._with_logarithms(X)), self.standard_others(self._others(X, *w))
-        explaining = self._explaining(a, others)
+        explaining = self.explaining(a, others)
         groups, bases = self._groups(x, explaining), self._trend_bases(explaining, len(self.trends))
         return [group - basis @ trend for group, basis, trend in zip(groups, bases, self.trends, strict=True)]
 
@@ -73,8 +66,8 @@ class ConfoundingFeatures:
         """
         v, effects = self._first_stages(x, explaining)
         v, of_instruments = self.standard_v(v), explaining.of_instruments[-1]
-        varying_slopes = (v[:, :, None] * of_instruments[:, None, : _RANK // v.shape[1]]).flatten(1)
-        joint = self.joint_kernel(_jointly(torch.cat([x, self.standard_effects(effects)], 1)))
+        varying_slopes = (v[:, :, None] * of_instruments[:, None, : RANK // v.shape[1]]).flatten(1)
+        joint = self.joint_kernel(jointly(torch.cat([x, self.standard_effects(effects)], 1)))
         lines = torch.cat([v, x], 1) if self.with_x else v
         return [lines, of_instruments, *self.curves_of_v(v), varying_slopes, joint]
 
@@ -88,26 +81,8 @@ class ConfoundingFeatures:
         raw = self.standard_moved(self.moved(X))
         return torch.column_stack([raw, *(log(raw[:, position]) for position, log in self.logarithms.items())])
 
-    def _explaining(self, a: Tensor, others: Tensor) -> Explaining:
-        of_instruments = [self.standard_a(a[:, self.place.continuous]), self.kernel_of_a(self.place(a))]
-        of_others = [others, *self.curves_of_others(others)] if others.shape[1] else []
-        of_others += [self.kernel_of_others(_jointly(others))] if self.kernel_of_others else []
-        labels = [(a[:, position, None], count) for position, count in enumerate(self.categories) if count > _RANK]
-        return Explaining(of_instruments, of_others, labels)
-
     def _first_stages(self, x: Tensor, explaining: Explaining) -> tuple[Tensor, Tensor]:
         """V, and the instruments' effects."""
         pairs = list(zip(self.first_stages, x.T, strict=True))
         v = torch.stack([stage(column, explaining) for stage, column in pairs], 1)
         return v, torch.stack([stage.effect(explaining) for stage, _ in pairs], 1)
-
-
-def _kernel(rows: KernelRows) -> Any:
-    """The map from any rows to kernel features that are centred on these."""
-    landmarks = Landmarks.of(rows, tolerance=1e-3, max_rank=_RANK)
-    centre = landmarks.features(rows).mean(0)
-    return lambda some: landmarks.features(some) - centre
-
-
-def _jointly(standard: Tensor) -> KernelRows:
-    return KernelRows(standard / standard.shape[1] ** 0.5, standard[:, :0])

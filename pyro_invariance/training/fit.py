@@ -23,7 +23,8 @@ from pyro_invariance.stats.outcomes import (
     NotInvariantWarning,
     Status,
 )
-from pyro_invariance.training.checks import HELD_OUT, IDENTIFICATION, Check
+from pyro_invariance.stats.price import Price, could_not_fail
+from pyro_invariance.training.checks import ENVIRONMENTS, HELD_OUT, IDENTIFICATION, Check
 from pyro_invariance.training.plan import PlanTable
 from pyro_invariance.training.prior import Prior
 from pyro_invariance.training.search import Outcome
@@ -36,6 +37,18 @@ _GOALS = {
     "causal": "It estimates the structural function provided that the instruments are valid and identify it.",
 }
 _WARNINGS = {"rejected": NotInvariantWarning, "not_converged": NotConvergedWarning, "interrupted": NotConvergedWarning}
+
+
+def _notes(outcome: Outcome) -> list[str]:
+    if outcome.price is None:
+        return []
+    problem, moments = outcome.path.problem, outcome.path.bound.n_moments
+    table = problem.rows.instruments.sample
+    if moments is None and outcome.path.penalty.invariance == "mean" and all(table.schema.levels):
+        moments = int(table.groups().max())
+    is_checked = any(check.name == ENVIRONMENTS for check in outcome.checks) or "invariant" not in outcome.status
+    free = len(problem.parameters) if problem.is_flexible else len(problem.rows.predictors.sample.schema.design_names)
+    return outcome.price.notes() + ([] if moments is None or is_checked else could_not_fail(moments, free))
 
 
 class PathPoint(NamedTuple):
@@ -56,7 +69,8 @@ class Fit:
     model : nn.Module
         Maps an (n, d) tensor in raw units (X's columns, then the controls, labels as dummies) to (n,).
     status : str
-        "invariant", "mean_invariant", "unconstrained", "rejected", "fixed", "not_converged" or "interrupted".
+        "invariant", "mean_invariant", "unconstrained", "rejected", "validated", "fixed", "not_converged" or
+        "interrupted".
     p_value, loss, penalty : float
         Of ``model``, on the training rows.
     weight : float
@@ -66,6 +80,8 @@ class Fit:
         For each part of the objective, its ``choice`` and the ``reason``. It prints as a table.
     checks : tuple
         What was asked of the fit: each has a ``name``, whether it ``passed``, a ``p_value`` and an ``explanation``.
+    price : Price or None
+        For a prediction: its loss beside the ordinary fit's and a constant's, and the shift from which it wins.
     path : tuple of PathPoint
         The fits made with the returned penalty, by weight.
     params : dict
@@ -85,6 +101,8 @@ class Fit:
     alpha: float
     plan: PlanTable
     checks: tuple[Check, ...]
+    price: Price | None
+    _notes: tuple[str, ...]
     prior: Prior
     n_rows: int
     n_dropped: int
@@ -109,6 +127,8 @@ class Fit:
             alpha=plan.alpha,
             plan=plan.table,
             checks=outcome.checks,
+            price=outcome.price,
+            _notes=tuple(_notes(outcome)),
             prior=path.objective.prior,
             n_rows=data.n,
             n_dropped=data.dropped,
@@ -119,6 +139,8 @@ class Fit:
                 warnings.warn(check.explanation, NotIdentifiedWarning, stacklevel=3)
         if fit.status in _WARNINGS:
             warnings.warn(fit.conclusion, _WARNINGS[fit.status], stacklevel=3)
+        if fit.price:
+            fit.price.warn(stacklevel=3)
         return fit
 
     @property
@@ -150,7 +172,7 @@ class Fit:
         """The status in words."""
         usable = self.status.endswith("invariant") or (self.status == "unconstrained" and self.goal == "causal")
         failures = [check.explanation for check in self.checks if not check.passed]
-        return " ".join([MEANINGS[self.status], *([_GOALS[self.goal]] if usable else []), *failures])
+        return " ".join([MEANINGS[self.status], *([_GOALS[self.goal]] if usable else []), *failures, *self._notes])
 
     def summary(self, title: str = "Invariant fit", tables: Sequence[Cells] = ()) -> Summary:
         """The outcome, as text and (in a notebook) as tables."""
@@ -163,6 +185,7 @@ class Fit:
             "loss": f"{self.loss:.4g} (ordinary fit {self.path[0].loss:.4g})",
             "rows": describe_rows(self.n_rows, self.n_dropped),
         }
+        facts |= self.price.facts() if self.price else {}
         if self.holdout_p_value is not None:
             facts["held-out p-value"] = f"{self.holdout_p_value:.3g}"
         return summarise(title, facts, tables, [self.conclusion])

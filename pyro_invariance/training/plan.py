@@ -85,7 +85,7 @@ class Plan:
         solver, choices["solver"] = _solver(settings, problem)
         decay, choices["prior"] = _decay(settings, problem, solver)
         least, most, choices["weight"] = _weights(problem, penalty, goal, has_allowance)
-        weight = None if settings.weight == "auto" else float(settings.weight)
+        weight = None if isinstance(settings.weight, str) else float(settings.weight)
         averages = bool(goal == "causal" and moved and problem.tangents and not (problem.is_flexible or problem.pilot))
         choices["estimate"] = (
             Choice("mean of the quasi-posterior", "few parameters can be weakly identified, with several minima")

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.penalties.base import Penalty
+from pyro_invariance.stats.controls import exposure
 from pyro_invariance.stats.first_stage import AdditiveCurves, Standardiser
 from pyro_invariance.stats.outcomes import Status
+from pyro_invariance.stats.price import Price
 from pyro_invariance.training import checks
 from pyro_invariance.training.allowance import Allowance
 from pyro_invariance.training.averaging import posterior_mean
@@ -35,6 +37,20 @@ class Outcome:
     chosen: Candidate
     status: Status
     checks: tuple[Check, ...] = ()
+    price: Price | None = None
+
+
+def priced(outcome: Outcome) -> Outcome:
+    """With the price of a prediction, and the chosen parameters in place."""
+    path, chosen = outcome.path, outcome.chosen
+    held, price = path.problem.held, None
+    if outcome.plan.goal == "prediction":
+        residuals = torch.stack([held.at(fit.point)[1] for fit in (chosen, path.ordinary)], 1)
+        losses = chosen.loss, path.ordinary.loss, path.problem.loss_of_constant
+        is_priced = chosen.weight and held.loss.is_squared
+        price = Price.of(losses, *(exposure(residuals, held.rows.instruments) if is_priced else (0.0, 0.0)))
+    path.problem.parameters.write(chosen.point)
+    return replace(outcome, price=price)
 
 
 class Search:

@@ -27,7 +27,8 @@ from pyro_invariance.training.plan import Plan
 from pyro_invariance.training.problem import Parameters, Problem
 from pyro_invariance.training.raw_units import standardised_layers
 from pyro_invariance.training.regressor import Regressor
-from pyro_invariance.training.search import Outcome, Search
+from pyro_invariance.training.search import Outcome, Search, priced
+from pyro_invariance.training.validation import environments_of, validated
 
 
 @dataclass
@@ -46,8 +47,9 @@ class Trainer:
         ties. By default :meth:`fit` predicts and :meth:`fit_scm` is causal.
     alpha : float
         The level of the test.
-    weight : "auto" or float
-        A number replaces the weight that the test would choose, and changes nothing else.
+    weight : "auto", "cv" or float
+        A number replaces the weight that the test would choose, and changes nothing else. "cv" takes the weight that
+        predicts best in held-out environments, which are the instruments' values or ranges of them.
     device : optional
         Where to train; by default where the data is.
     seed : int or None
@@ -110,7 +112,7 @@ class Trainer:
         require_choice("missing", self.missing, ("raise", "drop"))
         require_number("alpha", self.alpha, below=1)
         for name in ("weight", "weight_decay"):
-            if getattr(self, name) != "auto":
+            if getattr(self, name) != "auto" and (name, getattr(self, name)) != ("weight", "cv"):
                 require_number(f'{name}, unless "auto",', getattr(self, name), zero=True)
         if self.lr is not None:
             require_number("lr", self.lr)
@@ -242,6 +244,25 @@ class Trainer:
         own_parts = callable(self.loss) or (self.penalty is not None and self.penalty.may_draw)
         randomness = seeded(seed) if own_parts or self.optimizer or self.lr or self.batch_size else nullcontext()
         with randomness, progress_line("Training", self.progress, unit=" epochs") as bar:
-            search = Search(problem, Plan.of(self, problem, goal), bar.update, seed)
+            is_cv, initial = self.weight == "cv", problem.parameters.read()
+            if is_cv and goal == "causal":
+                raise ValueError('weight="cv" is for prediction. Pass goal="prediction", or leave the weight "auto".')
+            environments = environments_of(problem, is_cv) if goal == "prediction" else None
+
+            def search(rows: Problem, survive: bool = False) -> Outcome:
+                rows.parameters.write(initial)
+                return Search(rows, Plan.of(self, rows, goal), bar.update, seed).run(survive)
+
             # An interrupt reaches each process at another step, so a group could not agree on a best model.
-            return search.run(self.survives_interrupt and problem.shards.group is None)
+            survive = self.survives_interrupt and problem.shards.group is None
+            outcome = search(problem, survive)
+            is_open = is_cv or (outcome.status != "fixed" and outcome.chosen.weight > 0)
+            if environments and is_open and outcome.status != "interrupted":
+                try:
+                    outcome = validated(outcome, environments, search, is_cv, seed)
+                except BaseException as error:
+                    if not (survive and isinstance(error, KeyboardInterrupt)):
+                        problem.parameters.write(initial)
+                        raise
+                    outcome = replace(outcome, status="interrupted")
+            return priced(outcome)

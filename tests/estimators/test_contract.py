@@ -55,7 +55,7 @@ def test_a_refit_starts_afresh_and_leaves_the_settings(case):
     assert case.fit(model, case.arguments(case.table.iloc[len(case.table) // 4 :])) is model
     np.testing.assert_array_equal(case.predict(case.fit(model, arguments), arguments), outcome(case))
     assert model.get_params() == case.model.get_params()
-    assert model.status_ in ("invariant", "unconstrained", "fixed")
+    assert model.status_ in ("invariant", "unconstrained", "validated", "fixed")
     with pytest.raises(ValueError, match="missing"):
         case.fit(model.set_params(missing="guess"), arguments)
     with pytest.raises(NotFittedError):
@@ -226,7 +226,7 @@ def test_arguments_that_do_not_belong_together_are_refused(case):
             outcome(case, arguments | change)
 
 
-@cases("CausalKinetiX", "InvariantPolicy", "HSICX, network")
+@cases("CausalKinetiX", "InvariantPolicy", "HSICX, network", "ShiftRobustRegressor")
 def test_collinear_predictors_are_named(case):
     arguments = case.arguments()
     with pytest.raises(ValueError, match=r"collinear.*twice"):

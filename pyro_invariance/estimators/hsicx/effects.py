@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, NamedTuple
 
 import torch
-from scipy.special import ndtri
 from torch import Tensor, nn
 
+from pyro_invariance.estimators.effects import Effect, with_interval
 from pyro_invariance.estimators.hsicx.directions import Directions
 from pyro_invariance.estimators.hsicx.posterior import by_cluster, posterior_root
 from pyro_invariance.inputs.dataset import Dataset
@@ -16,14 +15,6 @@ from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.losses import Loss
 from pyro_invariance.training.moved import Moved
 from pyro_invariance.training.problem import Parameters, Problem
-
-
-class Effect(NamedTuple):
-    """An estimate and its pointwise interval; each has one entry per row."""
-
-    estimate: Any
-    lower: Any
-    upper: Any
 
 
 class CausalFunction:
@@ -53,13 +44,13 @@ class CausalFunction:
 
     def values(self, design: Tensor, alpha: float) -> Effect:
         variance = (self._slopes(design) - self.centre).square().sum(1) + self.intercept_variance
-        return _with_interval(self._predict(design), variance, alpha)
+        return with_interval(self._predict(design), variance, alpha)
 
     def differences(self, before: Tensor, after: Tensor, alpha: float, average: bool = False) -> Effect:
         estimate, slopes = self._predict(after) - self._predict(before), self._slopes(after) - self._slopes(before)
         if average:
             estimate, slopes = estimate.mean(0), slopes.mean(0)
-        return _with_interval(estimate, slopes.square().sum(-1), alpha)
+        return with_interval(estimate, slopes.square().sum(-1), alpha)
 
     def _predict(self, design: Tensor) -> Tensor:
         with torch.no_grad():
@@ -67,8 +58,3 @@ class CausalFunction:
 
     def _slopes(self, design: Tensor) -> Tensor:
         return self.directions(design.to(self.root.device)) @ self.root
-
-
-def _with_interval(estimate: Tensor, variance: Tensor, alpha: float) -> Effect:
-    reach = -ndtri(alpha / 2) * variance.sqrt()
-    return Effect(estimate, estimate - reach, estimate + reach)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -11,18 +10,16 @@ from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from pyro_invariance.estimators.curves import CurveEstimator
+from pyro_invariance.estimators.effects import KEPT_ROWS, Effect, EffectEstimator
 from pyro_invariance.estimators.hsicx import inversion
-from pyro_invariance.estimators.hsicx.effects import CausalFunction, Effect
+from pyro_invariance.estimators.hsicx.effects import CausalFunction
 from pyro_invariance.estimators.hsicx.fitting import train
 from pyro_invariance.estimators.hsicx.posterior import holds_independence
 from pyro_invariance.estimators.linear.base import position_of
-from pyro_invariance.inputs.containers import index_of, read_table, require_one_index
-from pyro_invariance.inputs.dataset import Dataset, answer_like, read_design, read_rows
+from pyro_invariance.inputs.dataset import Dataset, read_design
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, require_choice, require_number
 from pyro_invariance.inputs.streams import Streams
-from pyro_invariance.inputs.table import Table
 from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary
 from pyro_invariance.rows.private import Private
@@ -35,7 +32,6 @@ from pyro_invariance.training.trainer import Trainer
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_KEPT_ROWS = 100_000
 _PENALTIES = {"auto": None, "independence": INDEPENDENCE, "mean": CONDITIONAL_MEAN}
 
 
@@ -51,7 +47,7 @@ def _fingerprint(data: Dataset) -> np.ndarray:
     return torch.cat(sums).cpu().numpy()
 
 
-class HSICX(CurveEstimator):
+class HSICX(EffectEstimator):
     """Fit ``y = beta' phi(X) + residual`` such that the residual is independent of the instruments.
 
     This is :class:`Trainer` as an estimator. It assumes that hidden causes enter y additively, and that the
@@ -76,7 +72,7 @@ class HSICX(CurveEstimator):
 
     Attributes
     ----------
-    status_, p_value_, weight_, path_, plan_, model_
+    status_, p_value_, weight_, path_, plan_, model_, price_
         As in :class:`Fit`, which is kept whole as ``fit_``.
     coef_, coef_names_, control_coef_, intercept_
         Unless phi is a network, in raw units.
@@ -148,12 +144,10 @@ class HSICX(CurveEstimator):
             self.coef_names_, self.coef_, self.control_coef_, self.intercept_ = coefficients
         self.status_, self.p_value_, self.weight_ = self.fit_.status, self.fit_.p_value, self.fit_.weight
         self.path_, self.plan_, self.model_ = self.fit_.path, self.fit_.plan, self.fit_.model
-        kept = data.sample(_KEPT_ROWS)
+        self.price_ = self.fit_.price
+        kept = data.sample(KEPT_ROWS)
         self._data_: Private[Dataset] = Private(kept)
         self._fingerprint_ = _fingerprint(kept)
-        self._typical_ = kept.controls and Table(
-            "controls", kept.controls.values.median(0).values[None], kept.controls.schema
-        )
         self._remember_columns(data)
         return self
 
@@ -192,34 +186,14 @@ class HSICX(CurveEstimator):
             band = (f"{1 - self.alpha:.0%} band", low, high)
         return plot_curve(name, grid, curves, support, band, ax)
 
-    def effect(self, X0: Any, X1: Any, controls: Any = None, *, alpha: float = 0.05) -> Effect:
-        """The change in the mean response from do(X = X0) to do(X = X1), row by row, with an interval.
-
-        Either may be a single row, or a number for a lone predictor. Controls default to their medians.
-        The interval widens as the instruments weaken; for a flexible phi it rests on the function and the confounding
-        being smooth. Only a causal fit has effects, so under another goal or a given weight the first call makes
-        one. If that fit is rejected, there is no answer.
-        """
-        return self._effect(X0, X1, controls, alpha, average=False)
-
-    def average_effect(self, X0: Any, X1: Any, controls: Any = None, *, alpha: float = 0.05) -> Effect:
-        """The mean of :meth:`effect` over the rows given, with its interval."""
-        return self._effect(X0, X1, controls, alpha, average=True)
-
-    def _effect(self, X0: Any, X1: Any, controls: Any, alpha: float, average: bool) -> Effect:
-        check_is_fitted(self)
-        require_number("alpha", alpha, below=1)
-        indexes = {name: index_of(data) for name, data in {"X0": X0, "X1": X1, "controls": controls}.items()}
-        require_one_index({name: index for name, index in indexes.items() if index is not None and len(index) > 1})
-        before, after = (self._read_setting(X, controls) for X in (X0, X1))
-        if len(before) != len(after) and 1 not in (len(before), len(after)):
-            raise ValueError(f"X0 has {len(before)} rows but X1 has {len(after)}. Pass as many, or a single row.")
+    def _differences(self, before: Tensor, after: Tensor, alpha: float, average: bool) -> Effect:
+        """Only a causal fit has effects, so under another goal or a given weight the first call makes one."""
         if (causal := self._causal()) is None:
             raise ValueError(
                 "The causal fit was rejected, so it has no effects to give. The instruments may act on the response "
                 "directly, or phi may be too small. Check the instruments, add controls, or try a richer phi."
             )
-        return Effect(*(answer_like(part, X0, X1) for part in causal.differences(before, after, alpha, average)))
+        return causal.differences(before, after, alpha, average)
 
     def conf_set(self, name: str | int | None = None, alpha: float = 0.05) -> Intervals:
         """The values of a causal coefficient whose residual passes the test, for some values of the others.
@@ -246,7 +220,7 @@ class HSICX(CurveEstimator):
         """Give an unpickled model the arguments of its :meth:`fit` again, which :meth:`conf_set` and effects need."""
         check_is_fitted(self)
         data = Trainer(missing=self.missing).read(X, y, instruments, controls, clusters, self.device).flattened()
-        kept = data.sample(_KEPT_ROWS)
+        kept = data.sample(KEPT_ROWS)
         found = _fingerprint(kept)
         if found.shape != self._fingerprint_.shape or not np.allclose(found, self._fingerprint_, atol=0):
             raise ValueError("These are not the arguments that were fitted. Pass all of those, or call fit.")
@@ -270,18 +244,3 @@ class HSICX(CurveEstimator):
             is_rejected = fit.status == "rejected" or fit.p_value < fit.alpha
             self._causal_ = None if is_rejected else CausalFunction(fit, self._rows())
         return self._causal_
-
-    def _read_setting(self, X: Any, controls: Any) -> Tensor:
-        schemas = self.fit_.schemas
-        lone = [X] if np.isscalar(X) else X[None] if getattr(X, "ndim", None) == 0 else X
-        rows = read_rows({"X": lone}, like=schemas, min_rows=1)[0]["X"]
-        held = (
-            self._typical_controls(1) if controls is None else read_table(controls, "controls", schemas.get("controls"))
-        )
-        if held is not None and 1 in (len(rows), len(held)):
-            count = max(len(rows), len(held))
-            rows, held = (Table(t.argument, t.values.expand(count, -1), t.schema) for t in (rows, held))
-        return read_design(rows, held, schemas).detach()
-
-    def _typical_controls(self, count: int) -> Table | None:
-        return self._typical_ and replace(self._typical_, cells=self._typical_.cells.expand(count, -1))

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from pyro_invariance.estimators.linear.base import LinearEstimator
-from pyro_invariance.inputs.agreement import shared_groups
+from pyro_invariance.estimators.linear.gamma import automatic_gamma, environments_of, held_out_errors
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.settings import Device, require_number
 from pyro_invariance.report.summary import Summary
@@ -19,7 +19,6 @@ from pyro_invariance.stats.linear.design import LabelledRows
 from pyro_invariance.stats.linear.factorisation import Factorisation
 
 GAMMAS = (*(2.0**power for power in range(-2, 13)), math.inf)
-_MAX_FOLDS = 20
 
 
 class AnchorPath(NamedTuple):
@@ -41,21 +40,22 @@ class AnchorRegression(LinearEstimator):
 
     Parameters
     ----------
-    gamma : float or "cv"
+    gamma : "auto", "cv" or float
         0 adjusts for the anchors, 1 is least squares, and infinity is the most predictive invariant solution, which
-        is two-stage least squares where that exists. "cv" leaves environments out in turn, and takes the gamma
-        whose worst left-out error is least.
+        is two-stage least squares where that exists. "auto" goes to invariance if that removes the bias in held-out
+        environments, and otherwise leaves least squares only as far as their errors clearly call for. "cv" takes the
+        gamma whose worst held-out error is least.
     ridge, lasso : float
         Add ``ridge |b|^2 + 2 lasso |b|_1`` to the loss per row, with X and y standardised. Either one allows more
         predictors than rows. A lasso needs a finite gamma.
     gammas : sequence of float, optional
-        The candidates of "cv", and the default of :meth:`path`: powers of two from 1/4 to 4096, and infinity.
+        The candidates for these two, and the default of :meth:`path`: powers of two from 1/4 to 4096, and infinity.
     fit_intercept, missing, device
         As in :class:`KClass`.
 
     Attributes
     ----------
-    coef_, coef_names_, control_coef_, intercept_, gamma_, diagnostics_
+    coef_, coef_names_, control_coef_, intercept_, gamma_, diagnostics_, price_
     cv_gammas_, cv_errors_ : shapes (gammas,) and (environments, gammas), after "cv"
 
     Examples
@@ -68,7 +68,7 @@ class AnchorRegression(LinearEstimator):
 
     def __init__(
         self,
-        gamma: float | str = math.inf,
+        gamma: float | str = "auto",
         *,
         ridge: float = 0.0,
         lasso: float = 0.0,
@@ -99,15 +99,16 @@ class AnchorRegression(LinearEstimator):
     ) -> Self:
         """Fit to X (n, d), y (n,), anchors (n, k) and controls (n, c).
 
-        ``environments`` labels the rows for ``gamma="cv"``. By default they are the anchors' distinct values.
+        ``environments`` labels the rows for choosing gamma. By default they are the anchors' values, or ranges of them.
         """
         self._penalties = require_number("ridge", self.ridge, zero=True), require_number("lasso", self.lasso, zero=True)
         data, rows = self._read(
             X, y, instruments, controls, sample_weight=sample_weight, environments=environments, group=process_group
         )
-        gamma = self._cross_validate(data, rows) if self.gamma == "cv" else self.gamma
-        self._keep(data, self._solve(self._factors, [gamma])[0], "fixed")
+        gamma, self._reason = self._choose(data, rows) if self.gamma in ("auto", "cv") else (self.gamma, "")
+        self._keep(data, self._solve(self._factors, [gamma])[0], "validated" if self._reason else "fixed")
         self.gamma_ = float(gamma)
+        self.price_.warn(stacklevel=3)
         return self
 
     def path(self, gammas: Sequence[float] | None = None) -> AnchorPath:
@@ -120,10 +121,6 @@ class AnchorRegression(LinearEstimator):
         mse = np.square(factors.values(residuals)).sum(0) / factors.n
         return AnchorPath(np.array(gammas, float), coef, others[:, intercept:], others[:, :intercept].sum(1), mse)
 
-    def _may_fold(self, data: Dataset) -> bool:
-        # Effects by category stand in for the dummies only while whole categories are left out.
-        return self.gamma != "cv" or ("environments" not in data.extras and data.instruments.cells.shape[1] == 1)
-
     def _along_path(self, slacks: np.ndarray) -> np.ndarray:
         """With this fit's penalties. A lasso needs a finite gamma."""
         return self._solve(self._factors, list(1 / slacks.clip(min=slacks[-2] if self._penalties[1] else 1e-300)))
@@ -133,7 +130,9 @@ class AnchorRegression(LinearEstimator):
 
     def _solve(self, factors: Factorisation, gammas: Sequence[Any]) -> np.ndarray:
         ridge, lasso = self._penalties
-        gammas = [g if g == math.inf else require_number('gamma, unless inf or "cv",', g, zero=True) for g in gammas]
+        gammas = [
+            g if g == math.inf else require_number('gamma, unless inf, "auto" or "cv",', g, zero=True) for g in gammas
+        ]
         if lasso:
             return np.array([_lasso(factors, gamma, ridge, lasso) for gamma in gammas])
         path = factors.ridge_path(ridge) if ridge else factors.path
@@ -141,41 +140,37 @@ class AnchorRegression(LinearEstimator):
             raise ValueError("gamma=0 removes the anchors from X, but they determine a predictor. Use a larger gamma.")
         return np.array([path.coef(1 / gamma if gamma else math.inf) for gamma in gammas])
 
-    def _cross_validate(self, data: Dataset, rows: LabelledRows) -> float:
-        groups = shared_groups(data.shards, data.extras.get("environments", data.instruments))
-        counted = rows.counted
-        present = rows.group_sizes(groups).nonzero()[:, 0]
-        if not 3 <= len(present) <= rows.n / 5:
+    def _choose(self, data: Dataset, rows: LabelledRows) -> tuple[float, str]:
+        factors, gammas = self._factors, self._candidates()
+        if self.gamma == "auto":
+            gammas = sorted({1.0, *(gamma for gamma in gammas if gamma > 1)})
+            return automatic_gamma(data, rows, factors, self._solve, gammas, self._penalties[0] or self._penalties[1])
+        environments = environments_of(data, rows, factors, factors.residual(self._solve(factors, [1.0])[0]))
+        if len(environments) < 3:
             raise ValueError(
-                f'gamma="cv" needs at least 3 environments of 5 rows on average, but found {len(present)} in {rows.n} '
-                "rows. Label them with fit(..., environments=labels), or give a number gamma."
+                f'gamma="cv" needs at least 3 environments, but found {len(environments)}. Label them with '
+                "fit(..., environments=labels), or give a number gamma."
             )
-        # Many environments are left out in batches, and still scored one by one.
-        ends = [batch[[0, -1]] for batch in present.tensor_split(min(_MAX_FOLDS, len(present)))]
-        folds = [(counted & (groups >= first) & (groups <= last)).nonzero()[:, 0] for first, last in ends]
-        triangles, gammas, errors = [rows.triangle(fold) for fold in folds], self._candidates(), []
-        for position, fold in enumerate(folds):
-            others = np.linalg.qr(np.vstack(triangles[:position] + triangles[position + 1 :])).R
-            try:
-                factors = Factorisation(others, rows.layout, rows.n - sum(data.shards.gather(len(fold))))
-                coef = self._solve(factors, gammas)
-            except ValueError as error:
-                raise ValueError(f'gamma="cv" failed with an environment left out. {error}') from error
-            errors.append(rows.group_errors(factors.residual(coef), groups, fold))
-        self.cv_gammas_, self.cv_errors_ = np.array(gammas, float), np.vstack(errors)
-        return gammas[int(self.cv_errors_.max(0).argmin())]
+        try:
+            errors = held_out_errors(rows, environments, self._solve, gammas)
+        except ValueError as error:
+            raise ValueError(f'gamma="cv" failed with an environment left out. {error}') from error
+        self.cv_gammas_, self.cv_errors_ = np.array(gammas, float), errors.squares
+        return gammas[int(errors.squares.max(0).argmin())], "the least worst error in held-out environments"
 
     def summary(self) -> Summary:
         """The coefficients, and what they protect against."""
         check_is_fitted(self)
-        facts: dict[str, Any] = {"gamma": f"{self.gamma_:g}" + (" (cross-validated)" if self.gamma == "cv" else "")}
+        facts: dict[str, Any] = {"gamma": f"{self.gamma_:g}" + (f" ({self._reason})" if self._reason else "")}
         facts |= {name: value for name, value in zip(("ridge", "lasso"), self._penalties, strict=True) if value}
+        facts |= self.price_.facts()
         reach = (
             "of any size" if self.gamma_ == math.inf else f"up to {self.gamma_**0.5:.3g} times as large as in the data"
         )
         notes = [
             f"In a linear model, these coefficients guard predictions against shifts of the anchors {reach}. "
-            "They are not causal effects in general, so they have no standard errors."
+            "They are not causal effects in general, so they have no standard errors.",
+            *self.price_.notes(),
         ]
         if any(self._penalties):
             return self._summarise("Anchor regression", facts, [], notes)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import chdtrc
+from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from pyro_invariance.estimators.base import Estimator
@@ -22,6 +23,7 @@ from pyro_invariance.stats.linear.inference import Inference
 from pyro_invariance.stats.linear.noise import Noise, covariance_kind, may_fold, noise_of
 from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.outcomes import Status
+from pyro_invariance.stats.price import Price
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +32,7 @@ _MOST_ROBUST_SETS = 3
 """In a summary. Each is a numerical search over the other coefficients."""
 
 
-class LinearEstimator(Estimator):
+class LinearEstimator(RegressorMixin, Estimator):
     """A fit keeps a triangle of the size of the columns, never the rows."""
 
     fit_intercept: bool
@@ -95,6 +97,14 @@ class LinearEstimator(Estimator):
             raise ValueError(self._inference.refusal)
         return self._inference.first_stage
 
+    @property
+    def price_(self) -> Price:
+        """The training loss beside that of least squares and of a constant, and the shift from which this fit wins."""
+        check_is_fitted(self)
+        factors, ordinary = self._factors, self._along_path(np.ones(2))[0]
+        own, plain = (np.divide(factors.sums_of_squares(coef), factors.n).tolist() for coef in (self.coef_, ordinary))
+        return Price.of((own[1], plain[1], factors.constant_loss), own[0], plain[0])
+
     def plot(self, ax: Axes | None = None) -> Axes:
         """The trade-off between prediction and invariance along the K-class path, with this fit marked."""
         check_is_fitted(self)
@@ -131,7 +141,7 @@ class LinearEstimator(Estimator):
             sizes = zip(absorbed.names, map(len, absorbed.effects.values()), strict=True)
             facts["absorbed"] = ", ".join(f"{name} ({size:,} categories)" for name, size in sizes)
             facts |= {"rows alone in a category": absorbed.singletons} if absorbed.singletons else {}
-        facts |= {"instruments": factors.k, "mean squared error": factors.sums_of_squares(self.coef_)[1] / factors.n}
+        facts["instruments"] = factors.k
         return summarise(title, facts, [self._table(), *tables], notes)
 
 

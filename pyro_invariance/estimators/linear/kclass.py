@@ -209,5 +209,6 @@ class KClass(InstrumentalEstimator):
         facts = {
             "kappa": f"{self.kappa_:.8g}" + (f" ({self.kappa})" if isinstance(self.kappa, str) else ""),
             "covariance": self._inference.description,
+            "mean squared error": self.price_.loss,
         }
         return self._summarise("K-class", facts, self._inference_tables(diagnosis), [meaning, *diagnosis.findings()])

@@ -15,6 +15,7 @@ from pyro_invariance.report.summary import Summary
 from pyro_invariance.rows.shards import collective
 from pyro_invariance.stats.linear.noise import ClusteredNoise
 from pyro_invariance.stats.outcomes import MEANINGS, PREDICTION_ONLY, NotInvariantWarning, Status
+from pyro_invariance.stats.price import could_not_fail
 from pyro_invariance.stats.weight_search import edge_of_acceptance
 
 _CONVENTIONS = ("pulse_excluded_df", "pulse_paper", "pulse_r_package")
@@ -50,7 +51,7 @@ class PULSE(InstrumentalEstimator):
 
     Attributes
     ----------
-    coef_, coef_names_, control_coef_, intercept_, kappa_, p_value_, diagnostics_
+    coef_, coef_names_, control_coef_, intercept_, kappa_, p_value_, diagnostics_, price_
     status_ : "invariant", "unconstrained" (least squares passes), or "rejected" (the fit is Fuller(4))
 
     Examples
@@ -120,6 +121,7 @@ class PULSE(InstrumentalEstimator):
         self.kappa_ = 1 - slack
         if status == "rejected":
             warnings.warn(f"{MEANINGS[status]} {_FALLBACK}", NotInvariantWarning, stacklevel=3)
+        self.price_.warn(stacklevel=3)
         return self
 
     @property
@@ -157,7 +159,14 @@ class PULSE(InstrumentalEstimator):
             "kappa": f"{self.kappa_:.8g}",
             "p-value": f"{self.p_value_:.3g} (level {self._alpha:g}, {self._df} df)",
             "covariance": self._inference.description,
+            **self.price_.facts(),
         }
         meaning = f"{MEANINGS[self.status_]} {_FALLBACK if self.status_ == 'rejected' else PREDICTION_ONLY}"
         diagnosis = self.diagnostics_
-        return self._summarise("PULSE", facts, self._inference_tables(diagnosis), [meaning, *diagnosis.findings()])
+        notes = [
+            meaning,
+            *could_not_fail(self._factors.k, self._factors.d),
+            *self.price_.notes(),
+            *diagnosis.findings(),
+        ]
+        return self._summarise("PULSE", facts, self._inference_tables(diagnosis), notes)

@@ -60,6 +60,7 @@ class NILE(CurveEstimator):
     weight_, smoothing_, instrument_smoothing_ : float
         Instruments with many categories can take the weight past infinity, to below -1.
     control_coef_ : (c,)
+    price_ : Price
     instrument_p_values_ : (d,)
         For each predictor, of the hypothesis that the instruments do not move its mean.
 
@@ -126,7 +127,9 @@ class NILE(CurveEstimator):
             curve = collect(lambda some: splines.evaluate(some, coefficients), rows.predictors.values)
             self.intercept_, slopes = space.regress(rows.response - curve)
             self.control_coef_ = slopes.cpu().numpy()
+        self.price_ = path.price(coefficients)
         self._remember_columns(data)
+        self.price_.warn(stacklevel=3)
         if status == "rejected":
             warnings.warn(f"{MEANINGS[status]} A nearly invariant fit was kept.", NotInvariantWarning, stacklevel=3)
         if self._unmoved() and self.weight != 0:
@@ -173,6 +176,7 @@ class NILE(CurveEstimator):
             "weight": self.weight_,
             "p-value": f"{self.p_value_:.3g} (level {self.alpha:g})",
             "smoothing": f"{self.smoothing_:.4g} (instruments {self.instrument_smoothing_:.4g})",
+            **self.price_.facts(),
             "rows": describe_rows(self.n_rows_, self.n_dropped_),
         }
         names = self.supports_[0].schema.design_names

@@ -18,6 +18,7 @@ from pyro_invariance.stats.controls import ControlSpace
 from pyro_invariance.stats.groups import count_categories, group_shares, group_sums
 from pyro_invariance.stats.host import product
 from pyro_invariance.stats.null_law import InvarianceTest
+from pyro_invariance.stats.price import Price
 from pyro_invariance.stats.projection import centred, cross
 
 _LEAST_SLACK = 1e-6
@@ -36,6 +37,7 @@ class SplinePath:
         controls: ControlSpace | None,
     ) -> None:
         self.n, self.mean = rows.shards.n_rows(rows.response), float(rows.shards.mean(rows.response))
+        self.variance = rows.shards.std(rows.response) ** 2 * (1 - 1 / self.n)
         self.splines, k = splines, splines.size + 1
         self.n_dummies = sum(basis.size - 1 for basis in of_instruments.bases if basis.degree == 1)
 
@@ -107,6 +109,11 @@ class SplinePath:
             (squares @ nu**2 / variance - nu @ nu) / math.sqrt(2 * np.sum(nu**4) + 2 * self.n_dummies**2 / spare)
         )
         return InvarianceTest(statistic, float(ndtr(-statistic)))
+
+    def price(self, coefficients: np.ndarray) -> Price:
+        residuals = np.column_stack([-np.array([coefficients, self.solve(1.0)]), np.ones(2)])
+        losses, exposures = ((residuals @ form * residuals).sum(1) / self.n for form in (self.gram, self.smoothed_gram))
+        return Price.of((float(losses[0]), float(losses[1]), self.variance), *exposures.tolist())
 
     def relevance(self) -> np.ndarray:
         """For each column of X, the p-value of the instruments having no effect on its mean."""

@@ -8,6 +8,7 @@ from itertools import compress
 from typing import Any, Self
 
 import numpy as np
+from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from pyro_invariance.estimators.subsets.base import MAX_TRAINED_SETS, PLOTTED_SETS, SubsetSearch, describe
@@ -31,7 +32,7 @@ _NO_OVERLAP = (
 )
 
 
-class InvariantSets(SubsetSearch):
+class InvariantSets(RegressorMixin, SubsetSearch):
     """Predict from the most predictive set of covariates S for which y given X^S is the same in all environments.
 
     If environments do not act on y directly and no hidden cause links y to X, the causes of y are such a set. The
@@ -83,7 +84,7 @@ class InvariantSets(SubsetSearch):
 
     _why_rejected = (
         "The environments may act on y directly, a cause of y may be hidden, or the relation may need a more "
-        "flexible regressor."
+        "flexible regressor. To predict all the same, use ShiftRobustRegressor."
     )
 
     def __init__(

@@ -74,6 +74,11 @@ class Factorisation:
         require_spare_rows(n, self.k + self.c, "the instruments and controls")
         self.residual_df = n - self.k - self.c
 
+    @property
+    def constant_loss(self) -> float:
+        """The mean squared error of a constant, or of zero without an intercept."""
+        return float(self.spread[-1] ** 2 / self.n)
+
     @cached_property
     def exogenous(self) -> np.ndarray:
         """Which predictors the instruments and controls determine, as when one is listed among both."""

@@ -179,21 +179,6 @@ class Rows:
             triangle = torch.linalg.qr(torch.cat([triangle, chunk]), mode="r").R
         return torch.linalg.qr(torch.cat(self.shards.gather(triangle)), mode="r").R.cpu().numpy()
 
-    def group_errors(self, residuals: np.ndarray, groups: Tensor, among: Tensor) -> np.ndarray:
-        """The mean square of each column of ``rows @ residuals``, in each group that occurs ``among``."""
-        combinations = torch.tensor(residuals, device=self.device)
-        sizes = self.group_sizes(groups, among)
-        totals = combinations.new_zeros(len(sizes), combinations.shape[1])
-        for rows, chunk in self.chunks(among):
-            totals.index_add_(0, groups[rows], (chunk @ combinations).square_())
-        return (self.shards.sum(totals)[sizes > 0] / sizes[sizes > 0, None]).cpu().numpy()
-
-    def group_sizes(self, groups: Tensor, among: Tensor | slice = slice(None)) -> Tensor:
-        """The weight of each group's rows."""
-        weights = torch.ones_like(self.response) if self.weights is None else self.weights
-        sizes = weights.new_zeros(int(self.shards.bounds(groups)[1]) + 1)
-        return self.shards.sum(sizes.index_add_(0, groups[among], weights[among]))
-
 
 def is_well_conditioned(triangle: np.ndarray) -> bool:
     """Whether, with columns of length one, no combination of them comes near zero."""

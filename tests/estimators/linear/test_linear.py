@@ -238,13 +238,13 @@ def test_gamma_is_chosen_by_leaving_environments_out(rng):
     x = np.linspace(-2, 2, 8)[environment] + h + rng.normal(size=1600)
     y, labels = x + 3 * h + rng.normal(size=1600), np.array(list("abcdefgh"))[environment]
     model = inv.AnchorRegression("cv").fit(x, y, labels)
-    kept = environment != 0
+    kept = environment > 1  # the two with the lowest x are held out together
     for position in (0, 5, -1):
         refit = inv.AnchorRegression(model.cv_gammas_[position]).fit(x[kept], y[kept], labels[kept])
-        assert model.cv_errors_[0, position] == pytest.approx(np.mean((y - refit.predict(x))[~kept] ** 2))
+        assert model.cv_errors_[0, position] == pytest.approx(np.mean((y - refit.predict(x))[environment == 0] ** 2))
     assert model.gamma_ == model.cv_gammas_[model.cv_errors_.max(0).argmin()] > 1
     with pytest.raises(ValueError, match="environments=labels"):
-        inv.AnchorRegression("cv").fit(x, y, h)
+        inv.AnchorRegression("cv").fit(x, y, environment > 3)
     assert inv.AnchorRegression("cv").fit(x, y, x - h, environments=np.arange(1600) // 32).cv_errors_.shape[0] == 50
 
 
@@ -364,7 +364,7 @@ x, y, a = confounded_rows(60)
         (inv.KClass(50), {}, "no minimum"),
         (inv.AnchorRegression(-1), {}, "gamma"),
         (inv.AnchorRegression(0), {"X": a}, "determine a predictor"),
-        (inv.AnchorRegression(lasso=0.1), {}, "finite gamma"),
+        (inv.AnchorRegression(np.inf, lasso=0.1), {}, "finite gamma"),
     ],
 )
 def test_errors_name_the_cause(model, arguments, message):

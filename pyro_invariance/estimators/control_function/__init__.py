@@ -1,0 +1,1 @@
+"""Control functions: regression given what the instruments leave unexplained of X."""

@@ -1,0 +1,1 @@
+"""Judging and combining estimators on environments that they have not seen."""
