@@ -13,7 +13,7 @@ import pyro_invariance as inv
 
 class AnchorBoosting(BaseEstimator):
     def fit(self, X, y, environments):
-        self.model_ = AnchorBooster(gamma=2).fit(X.to_numpy(), y, Z=environments.groups().numpy())
+        self.model_ = AnchorBooster(gamma=2, verbosity=-1).fit(X.to_numpy(), y, Z=environments.groups().numpy())
         return self
 
     def predict(self, X):

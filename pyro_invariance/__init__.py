@@ -2,7 +2,6 @@
 
 from pyro_invariance import zoo
 from pyro_invariance.estimators.control_function.estimator import ControlFunction
-from pyro_invariance.estimators.effects import Effect
 from pyro_invariance.estimators.hsicx.estimator import HSICX
 from pyro_invariance.estimators.kinetics import CausalKinetiX, KineticModel
 from pyro_invariance.estimators.linear.anchor import AnchorRegression
@@ -31,6 +30,7 @@ from pyro_invariance.scm.identify import Identification, identify
 from pyro_invariance.scm.interventions import Mechanism
 from pyro_invariance.scm.model import SCM
 from pyro_invariance.scm.risk import Risk
+from pyro_invariance.stats.intervals import Effect
 from pyro_invariance.stats.linear.diagnosis import Diagnosis, diagnose
 from pyro_invariance.stats.linear.first_stage import FirstStageRegression
 from pyro_invariance.stats.null_law import InvarianceTest
@@ -44,6 +44,7 @@ from pyro_invariance.stats.outcomes import (
 from pyro_invariance.stats.price import Price
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.trainer import Trainer
+from pyro_invariance.training.whole.fit import ModelFit
 
 __version__ = "0.2.0"
 
@@ -72,6 +73,7 @@ __all__ = [
     "KineticModel",
     "LowPowerWarning",
     "Mechanism",
+    "ModelFit",
     "MomentPenalty",
     "NotConvergedWarning",
     "NotIdentifiedWarning",

@@ -1,4 +1,5 @@
 import matplotlib
+import matplotlib.pyplot as plt
 import numpy as np
 import pyro
 import pytest
@@ -14,6 +15,7 @@ def fresh_pyro_state():
     pyro.set_rng_seed(0)
     with pyro.get_param_store().scope():
         yield
+    plt.close("all")
 
 
 @pytest.fixture

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -15,21 +14,9 @@ from pyro_invariance.inputs.containers import index_of, read_table, require_one_
 from pyro_invariance.inputs.dataset import Dataset, answer_like, read_design, read_rows
 from pyro_invariance.inputs.settings import require_number
 from pyro_invariance.inputs.table import Table
+from pyro_invariance.stats.intervals import Effect
 
 KEPT_ROWS = 100_000
-
-
-class Effect(NamedTuple):
-    """An estimate and its pointwise interval; each has one entry per row."""
-
-    estimate: Any
-    lower: Any
-    upper: Any
-
-
-def with_interval(estimate: Tensor, variance: Tensor, alpha: float) -> Effect:
-    reach = -ndtri(alpha / 2) * variance.clamp(min=0).sqrt()
-    return Effect(estimate, estimate - reach, estimate + reach)
 
 
 class EffectEstimator(CurveEstimator):

@@ -122,3 +122,14 @@ def plot_curve(
     ax.set_xlabel(name, parse_math=False)
     ax.legend()
     return ax
+
+
+def plot_quantiles(curves: Mapping[str, np.ndarray], ax: Axes | None) -> Axes:
+    """For each name, standardised quantiles of observed rows and then of simulated ones."""
+    ax = given_or_new(ax)
+    ax.axline((0, 0), slope=1, color="0.6", linewidth=1)
+    lines = [ax.plot(simulated, observed, marker="o", markersize=4)[0] for observed, simulated in curves.values()]
+    for text in ax.legend(lines, list(curves)).get_texts():
+        text.set_parse_math(False)
+    ax.set(xlabel="simulated quantile (standardised)", ylabel="observed quantile (standardised)")
+    return ax

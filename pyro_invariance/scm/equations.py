@@ -12,6 +12,7 @@ from pyro.ops.provenance import detach_provenance, get_provenance, track_provena
 from torch import Tensor
 
 from pyro_invariance.scm.handlers import Clamp, Probe
+from pyro_invariance.scm.parameters import holding
 from pyro_invariance.scm.program import Program
 from pyro_invariance.scm.pyro_internals import mark_in_place
 
@@ -72,6 +73,12 @@ class Equations:
     @cached_property
     def _felt(self) -> tuple[dict[str, set[str]], set[str]]:
         """The sites whose values make a difference to each equation, and the equations that can be trained."""
+        trained = [tensor for tensor in self.program.tensors() if tensor.requires_grad]
+        # A weight that starts at zero would hide an edge that training will use.
+        with holding(trained, [tensor.detach().masked_fill(tensor == 0, 0.1) for tensor in trained]):
+            return self._changes_felt()
+
+    def _changes_felt(self) -> tuple[dict[str, set[str]], set[str]]:
         baseline = self._outputs(self.recorded)
         sources: dict[str, set[str]] = {name: set() for name in baseline}
         names = [name for name, site in self.program.sites.items() if site.row_axis is not None]

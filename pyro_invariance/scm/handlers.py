@@ -12,6 +12,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyro_invariance.inputs.seeding import derive_seed, seeded
+from pyro_invariance.scm.noise import draw_by_inversion
 from pyro_invariance.scm.pyro_internals import (
     active_chirho_dos,
     active_dos,
@@ -70,7 +71,9 @@ def draw_natural_value(msg: Any, seed: int) -> None:
             "intervention. Replay only sites outside the row plate, and share noise through seed=."
         )
     with seeded(derive_seed(seed, msg["name"])):
-        natural = msg["fn"](*msg["args"], **msg["kwargs"])
+        natural = None if msg["args"] or msg["kwargs"] else draw_by_inversion(msg["fn"])
+        if natural is None:
+            natural = msg["fn"](*msg["args"], **msg["kwargs"])
     msg.update(value=natural, done=True, is_observed=False)
     if any(msg["name"] in do.actions for do in active_chirho_dos()):  # it leaves a constant without rows
         msg["continuation"] = lambda site: site.update(

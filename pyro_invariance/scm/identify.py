@@ -73,8 +73,8 @@ class Identification(Report):
         if self.linear_effect is False:
             return (
                 "The effect is not linear with additive noise, so the rank describes only a linear approximation. "
-                "Use HSICX or Trainer if the hidden causes add to the response, or ControlFunction if the instruments "
-                "only shift and scale continuous predictors."
+                "Use HSICX, or Trainer with a network, if the hidden causes add to the response; or ControlFunction "
+                "if the instruments only shift and scale continuous predictors."
             )
         if self.identified:
             return 'The effect is identified. Use KClass("liml") to estimate it, or PULSE to predict.'

@@ -87,9 +87,12 @@ class Simulation(SiteHandler):
         if intervening_do(msg) is not self.do:
             super()._pyro_sample(msg)
 
+    def draw(self, msg: Any) -> None:
+        draw_natural_value(msg, self.seed)
+
     def visit(self, msg: Any) -> None:
         name, own_do = msg["name"], intervening_do(msg)
-        draw_natural_value(msg, self.seed)
+        self.draw(msg)
         steps = [*([own_do.data[name]] if own_do else []), *self.interventions.get(name, ())]
         if not steps or name not in self.program.sites:
             return
@@ -112,7 +115,7 @@ def apply_intervention(name: str, intervention: Any, natural: Tensor, read: Call
     elif is_shift(intervention):
         intervention = intervention(natural.clone())
     if isinstance(intervention, Distribution):
-        intervention = _draw(intervention, natural.shape)
+        intervention = expanded(intervention, natural.shape).sample()
     value = as_numbers(name, intervention, natural.device)
     try:
         value = value.expand(natural.shape)
@@ -128,9 +131,8 @@ def apply_intervention(name: str, intervention: Any, natural: Tensor, read: Call
     return cast
 
 
-def _draw(distribution: Distribution, shape: torch.Size) -> Tensor:
-    """One independent draw per entry of the site. A draw of the wrong shape is refused by the caller."""
-    batch_shape = shape[: max(0, len(shape) - len(distribution.event_shape))]
+def expanded(distribution: Distribution, shape: Sequence[int]) -> Distribution:
+    """For one independent draw per entry of the site. A draw of the wrong shape is refused by the caller."""
     with suppress(RuntimeError, ValueError):
-        distribution = distribution.expand(batch_shape)
-    return distribution.sample()
+        return distribution.expand(torch.Size(shape[: max(0, len(shape) - len(distribution.event_shape))]))
+    return distribution

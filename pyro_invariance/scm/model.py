@@ -13,12 +13,17 @@ from pyro.params.param_store import ParamStoreDict
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyro_invariance.inputs.containers import column_names
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, as_names, require_count, require_known
+from pyro_invariance.scm.counterfactual import counterfactual
 from pyro_invariance.scm.equations import Equations
 from pyro_invariance.scm.graph import Graph, read_graph
 from pyro_invariance.scm.handlers import SiteHandler, copy_parameters
 from pyro_invariance.scm.interventions import Mechanism, Simulation, as_numbers, is_shift
+from pyro_invariance.scm.joint import Joint
+from pyro_invariance.scm.observations import read_observations, resampled
+from pyro_invariance.scm.plain import plain_program
 from pyro_invariance.scm.program import Program
 from pyro_invariance.scm.pyro_internals import enclosing_interventions, without_chirho_dos
 from pyro_invariance.scm.risk import Risk, mean_loss, predict_rows
@@ -117,20 +122,70 @@ class SCM:
                     graph[name] = _new_parents(step)
         return graph
 
-    def sample(self, n: int, seed: int | None = None, *, include_hidden: bool = False) -> dict[str, Tensor]:
+    def sample(
+        self, n: int, seed: int | None = None, *, include_hidden: bool = False, roots: Any = None
+    ) -> dict[str, Tensor]:
         """Draw n independent rows, as ``{site: tensor of shape (n, *event)}``.
 
         An intervened site holds the value that its children saw. With the same seed, every site has the
         same noise under every intervention. Without one, the seed is drawn from PyTorch's generator, which
         ``pyro.set_rng_seed`` seeds. A ``poutine.do`` around this call acts as :meth:`do` does.
+        With a table for ``roots``, the observed sites that have no parents are drawn from its rows.
         """
         n, world = require_count("n", n), reduce(SCM.do, _imposed_from_outside(self), self)
-        values = Simulation(world.program, world.interventions, n, resolve_seed(seed)).run()
+        seed, interventions = resolve_seed(seed), world.interventions
+        if roots is not None:
+            interventions = world._with_roots(roots, n, seed)
+        values = Simulation(world.program, interventions, n, seed).run()
         return {
             name: value.expand(n, *value.shape).clone() if self.program.sites[name].row_axis is None else value
             for name, value in values.items()
             if include_hidden or name not in self.hidden
         }
+
+    def _with_roots(self, table: Any, n: int, seed: int) -> dict[str, tuple[Any, ...]]:
+        """The interventions, each after one that gives a root its values from the table."""
+        parents, sites = self.equations.parents, self.program.sites
+        names = [name for name in self.observed if not parents[name] and sites[name].row_axis is not None]
+        if not (names := [name for name in names if name not in self.program.own_targets]):
+            return self.interventions
+        rows = resampled(read_observations(self.program, table, names).values, n, seed)
+        return self.interventions | {name: (rows[name], *self.interventions.get(name, ())) for name in names}
+
+    def counterfactual(
+        self, rows: Any, interventions: Mapping[str, Any], num_samples: int = 500, seed: int | None = 0
+    ) -> dict[str, Tensor]:
+        """What these rows would have been under the interventions: ``{site: tensor (num_samples, rows, *event)}``.
+
+        The hidden sites are drawn given each row. Every other site keeps its quantile within its distribution, so a
+        discrete site changes as little as it can. No data can check that convention.
+
+        Parameters
+        ----------
+        rows : dict or table
+            With a column for each observed site.
+        interventions : dict
+            As in :meth:`do`. A tensor may hold one value for each row.
+        """
+        require_bare(self, "counterfactual")
+        joint, world = self.joint(rows), self.do(interventions)
+        values = read_observations(self.program, rows, joint.observed).values
+        count = require_count("num_samples", num_samples)
+        return counterfactual(joint, values, world.interventions, count, resolve_seed(seed))
+
+    def joint(self, data: Any) -> Joint:
+        """The density of this model, for a table that may or may not hold its deterministic sites."""
+        columns = column_names(data, "data")
+        present = [name for name in self.observed if name in columns or not self.program.sites[name].deterministic]
+        return Joint(self.equations, self.graph, present)
+
+    def as_pyro(self) -> Callable[..., Any]:
+        """A plain Pyro program, with what was learnt and intervened. It takes the number of rows, or nothing for one.
+
+        A trace of it holds the value that an intervened site's children saw. A site that a function shifts has its
+        natural value under the name ``"X_natural"``. The parameters are hidden from the caller's handlers.
+        """
+        return plain_program(self.program, self.interventions)
 
     def do(self, interventions: Mapping[str, Any]) -> SCM:
         """A new SCM in which the named sites are set from outside. It shares this one's parameters.
@@ -238,6 +293,17 @@ def require_scm(scm: Any) -> None:
         raise ValueError(f"scm must be an SCM, but got {scm!r}. Wrap the model: SCM(model, hidden=[...]).")
     if imposed := [name for interventions in _imposed_from_outside(scm) for name in interventions]:
         raise ValueError(f"A do handler around this call sets {imposed[0]!r}. Pass scm.do({{...}}) in its place.")
+
+
+def require_bare(scm: SCM, caller: str) -> None:
+    """Rows are taken to come from the equations as they are written."""
+    require_scm(scm)
+    if scm.intervened:
+        raise ValueError(
+            f"Site {min(scm.intervened)!r} is intervened on. Use {caller} with the SCM from before that do."
+        )
+    if hasattr(scm.model, "intervene"):
+        raise ValueError(f"{caller} needs one equation for each site, but this model solves its equations jointly.")
 
 
 def _imposed_from_outside(scm: SCM) -> list[dict[str, Any]]:

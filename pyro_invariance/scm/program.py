@@ -16,7 +16,13 @@ from torch import Tensor, nn
 from pyro_invariance.inputs.seeding import always_draws_outside_pytorch, numpy_and_python_seeded, seeded
 from pyro_invariance.inputs.settings import Device, as_default, require_known
 from pyro_invariance.scm.handlers import OwnParameters, Probe
-from pyro_invariance.scm.pyro_internals import empty_handler_stack, module_context, without_handlers, without_validation
+from pyro_invariance.scm.pyro_internals import (
+    empty_handler_stack,
+    module_context,
+    own_parameter_store,
+    without_handlers,
+    without_validation,
+)
 from pyro_invariance.scm.sites import Site
 
 # Unusual lengths, so that no dimension of the model is mistaken for the rows.
@@ -74,9 +80,7 @@ class Program:
                 stack.enter_context(seeded(seed))
                 stack.enter_context(numpy_and_python_seeded(seed) if self.draws_outside_pytorch else nullcontext())
             stack.enter_context(nullcontext() if validate else without_validation())
-            store = pyro.get_param_store()
-            own_parameters = OwnParameters(store.get_state())
-            stack.enter_context(store.scope(self.store))
+            own_parameters = OwnParameters(stack.enter_context(own_parameter_store(self.store)))
             stack.enter_context(evaluation_mode(self.modules))
             stack.enter_context(as_default(self.device))
             for handler in (own_parameters, *handlers):

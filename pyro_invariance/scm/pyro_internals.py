@@ -38,6 +38,21 @@ def empty_handler_stack() -> Iterator[None]:
             _DIM_ALLOCATOR._stack = dimensions
 
 
+@contextmanager
+def own_parameter_store(state: Any) -> Iterator[Any]:
+    """Pyro's store holds ``state`` for a while; yields the caller's. Its ``scope`` would break a running SVI step."""
+    store = pyro.get_param_store()
+    with GLOBAL_STATE:
+        before = store._params, store._constraints, store._param_to_name
+        store._params, store._constraints = state["params"], state["constraints"]
+        store._param_to_name = {value: name for name, value in state["params"].items()}
+        try:
+            yield {"params": before[0], "constraints": before[1]}
+        finally:
+            state.update(store.get_state())
+            store._params, store._constraints, store._param_to_name = before
+
+
 def without_handlers(model: Callable[..., Any]) -> Callable[..., Any]:
     """The callable inside any poutines. Pyro's own ``unwrap`` would also take apart a user's partial."""
     while isinstance(model, _bound_partial):

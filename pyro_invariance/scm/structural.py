@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import transform_to
 
 from pyro_invariance.inputs.dataset import Dataset
-from pyro_invariance.inputs.seeding import seeded
 from pyro_invariance.inputs.table import listed
 from pyro_invariance.scm.graph import ancestors
 from pyro_invariance.scm.handlers import Clamp
 from pyro_invariance.scm.interventions import Simulation
 from pyro_invariance.scm.model import SCM
+from pyro_invariance.scm.noise import bare
+from pyro_invariance.scm.parameters import holding, jittered, leaves_of
 from pyro_invariance.scm.program import StopRun
 from pyro_invariance.scm.trainable import Uses, differ, gradient_of, trainable_entries
 
@@ -49,18 +50,18 @@ class StructuralFunction(nn.Module):
             if sites[name].deterministic and (name not in known or (implied and self._is_learnt(name, earlier))):
                 self.recomputed.add(name)
         self.rest = {name: self._resting_value(name) for name in earlier if name not in self.recomputed}
-        self.leaves = _leaves(self._mean(self._recorded_rows(), len(self.recorded[response])))
+        self.leaves = leaves_of(self._mean(self._recorded_rows(), len(self.recorded[response])))
         if not self.leaves:
             raise ValueError(
                 f"The mean of {response!r} has no learnable parameters. Use a pyro.param or an nn.Module in its "
                 "equation, and leave out of the data any deterministic site that holds their output."
             )
-        with self._jittered(), torch.no_grad():
+        with jittered(self.leaves), torch.no_grad():
             parents = self._parents()
             hidden = [name for name in parents if name not in known]
             self._require_confounders(scm, hidden, known)
             self._require_additive(hidden)
-        with self._jittered():
+        with jittered(self.leaves):
             self._choose_trained(scm, hidden)
         self.predictors = [name for name in parents if name in known and name not in controls]
         self.controls = [name for name in controls if name in parents]
@@ -74,7 +75,7 @@ class StructuralFunction(nn.Module):
             site.name: block.reshape(site.user_shape(len(inputs))).to(site.dtype)
             for site, block in zip(sites, blocks, strict=True)
         }
-        with self._holding(self.fitted):
+        with holding(self.leaves, self.fitted) if self.fitted else nullcontext():
             mean = self._mean(values, len(inputs))
         return (mean.to(inputs) if inputs.is_floating_point() else mean) + self.offset
 
@@ -87,23 +88,11 @@ class StructuralFunction(nn.Module):
                     f"has {listed(table.schema.design_names)}. Code labels as numbers, and match the shapes."
                 )
 
-    def freeze(self) -> None:
-        """Keep answering with the present parameters, whatever later happens to the model's."""
-        self.fitted = [parameter.detach().clone() for parameter in self.leaves]
-
-    def named_values(self) -> dict[str, Tensor]:
-        """The trained parameters under their Pyro names, or else their names in the module that has them."""
-        named: dict[int, tuple[str, Tensor]] = {}
-        store = self.program.store
-        for name, value in store["params"].items():
-            named[id(value)] = name.replace("$$$", "."), transform_to(store["constraints"][name])(value)
-        for position, module in enumerate(self.program.modules):
-            taken = {name for name, _ in named.values()}
-            clash = any(name in taken for name, p in module.named_parameters() if id(p) not in named)
-            for name, parameter in module.named_parameters(prefix=f"module{position}" if clash else ""):
-                named.setdefault(id(parameter), (name, parameter))
-        pairs = [named.get(id(value), (f"parameter{i}", value)) for i, value in enumerate(self.trained)]
-        return {name: value.detach().clone() for name, value in sorted(pairs, key=lambda pair: pair[0])}
+    def frozen(self) -> StructuralFunction:
+        """A copy that keeps answering with the present parameters, whatever later happens to the model's."""
+        frozen = copy.copy(self)
+        frozen.fitted = [parameter.detach().clone() for parameter in self.leaves]
+        return frozen
 
     def _mean(self, values: Mapping[str, Tensor], n: int, of: str | None = None) -> Tensor:
         """Run the model as far as the response, with the sites not in ``values`` at rest."""
@@ -221,31 +210,10 @@ class StructuralFunction(nn.Module):
         # A mean within simulation error of zero is zero in nearly every model.
         return float(added.mean()) if added.mean().abs() > 4 * added.std() / n**0.5 else 0.0
 
-    @contextmanager
-    def _jittered(self) -> Iterator[None]:
-        """Parameters that start at zero would hide parents and interactions."""
-        with seeded(0):
-            values = [p.detach() + torch.empty_like(p).uniform_(0.1, 0.3) for p in self.leaves]
-        with self._holding(values):
-            yield
-
-    @contextmanager
-    def _holding(self, values: Sequence[Tensor] | None) -> Iterator[None]:
-        swapped = [] if values is None else list(zip(self.leaves, values, [p.data for p in self.leaves], strict=True))
-        for parameter, value, _ in swapped:
-            parameter.data = value
-        try:
-            yield
-        finally:
-            for parameter, _, own in swapped:
-                parameter.data = own
-
 
 def _centre(distribution: Any, name: str) -> Tensor:
     """The mean, or the centre of a symmetric law whose tails are too heavy to have one."""
-    base = distribution
-    while isinstance(base, torch.distributions.Independent):
-        base = base.base_dist
+    base = bare(distribution)
     if isinstance(base, torch.distributions.StudentT | torch.distributions.Cauchy):
         return base.loc
     try:
@@ -255,16 +223,3 @@ def _centre(distribution: Any, name: str) -> Tensor:
             f"The distribution of {name!r} has no known mean. Write the site as pyro.deterministic of the "
             "structural function plus a hidden noise site."
         ) from error
-
-
-def _leaves(output: Tensor) -> list[Tensor]:
-    """The parameters that an output depends on. Autograd knows them all, registered with Pyro or not."""
-    leaves, seen, pending = [], set(), [output.grad_fn]
-    while pending:
-        node: Any = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if hasattr(node, "variable"):
-                leaves.append(node.variable)
-            pending += [following for following, _ in node.next_functions]
-    return leaves

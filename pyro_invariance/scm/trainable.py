@@ -12,6 +12,7 @@ from pyro_invariance.inputs.table import listed
 from pyro_invariance.scm.equations import Equations
 from pyro_invariance.scm.graph import ancestors
 from pyro_invariance.scm.handlers import Clamp
+from pyro_invariance.scm.noise import bare
 
 _MOST_COEFFICIENTS = 16
 """More shared numbers than this are a layer, whose features serve as they are."""
@@ -63,9 +64,7 @@ class Uses(NamedTuple):
 
 
 def _centre_and_spread(msg: Any, is_deterministic: bool) -> tuple[Tensor, Tensor]:
-    law = msg["fn"]
-    while isinstance(law, torch.distributions.Independent):
-        law = law.base_dist
+    law = bare(msg["fn"])
     if hasattr(law, "loc") and hasattr(law, "scale"):
         return law.loc, law.scale + getattr(law, "df", 0)
     centre = msg["value"] if is_deterministic else law.mean

@@ -36,7 +36,7 @@ _GOALS = {
     "prediction": PREDICTION_ONLY,
     "causal": "It estimates the structural function provided that the instruments are valid and identify it.",
 }
-_WARNINGS = {"rejected": NotInvariantWarning, "not_converged": NotConvergedWarning, "interrupted": NotConvergedWarning}
+WARNINGS = {"rejected": NotInvariantWarning, "not_converged": NotConvergedWarning, "interrupted": NotConvergedWarning}
 
 
 def _notes(outcome: Outcome) -> list[str]:
@@ -137,8 +137,8 @@ class Fit:
         for check in fit.checks:
             if check.name == IDENTIFICATION and not check.passed:
                 warnings.warn(check.explanation, NotIdentifiedWarning, stacklevel=3)
-        if fit.status in _WARNINGS:
-            warnings.warn(fit.conclusion, _WARNINGS[fit.status], stacklevel=3)
+        if fit.status in WARNINGS:
+            warnings.warn(fit.conclusion, WARNINGS[fit.status], stacklevel=3)
         if fit.price:
             fit.price.warn(stacklevel=3)
         return fit

@@ -50,6 +50,16 @@ class Parameters:
         gradient = torch.cat([part.flatten() for part in parts]).double()
         return gradient if self.is_free is None else gradient * self.is_free
 
+    def set_gradient(self, gradient: Tensor) -> None:
+        """For a PyTorch optimiser."""
+        for tensor, part in zip(self.tensors, self.split(gradient), strict=True):
+            tensor.grad = part
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        """In the tensors' shapes and types."""
+        pairs = zip(self.tensors, vector.split(self.sizes), strict=True)
+        return [part.view(tensor.shape).to(tensor.dtype) for tensor, part in pairs]
+
     def wholly_free(self) -> list[Tensor]:
         flags = (
             [True] * len(self.sizes)

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from pyro_invariance.inputs.dataset import Dataset, constant_columns
 from pyro_invariance.inputs.table import listed
 from pyro_invariance.scm.pyro_internals import independent_copy
-from pyro_invariance.training.raw_units import fold_scaling
+from pyro_invariance.training.raw_units import Scaling
 
 
 class Head(nn.Module):
@@ -114,7 +114,9 @@ class Regressor(nn.Module):
             offset = self.intercept + self.head.centre + self.head.spread * self.head.offset
             if layers and layers[0].in_features == len(self.centre) and None not in (layers[0].bias, layers[-1].bias):
                 of_inputs = self.centre.to(layers[0].weight), self.scale.to(layers[0].weight)
-                fold_scaling({layers[0]: of_inputs}, {layers[-1]: (float(offset), self.head.spread)})
+                bias = layers[-1].bias
+                of_output = torch.full_like(bias, float(offset)), torch.full_like(bias, self.head.spread)
+                Scaling({layers[0]: of_inputs}, {layers[-1]: of_output}).fold()
                 output = network(rows.reshape(-1, *self.row_shape).to(layers[0].weight))
                 if (output.reshape(-1) - self(rows)).abs().max() <= 1e-3 * self.head.spread:
                     return network.state_dict()

@@ -191,9 +191,7 @@ class Stepwise:
 def _backward(objective: Objective, rows: Tensor | None) -> Tensor:
     value = objective.value(rows)
     parameters = objective.problem.parameters
-    gradient = objective.problem.shards.gradient(parameters.gradient(value))
-    for tensor, part in zip(parameters.tensors, gradient.split(parameters.sizes), strict=True):
-        tensor.grad = part.view(tensor.shape).to(tensor.dtype)
+    parameters.set_gradient(objective.problem.shards.gradient(parameters.gradient(value)))
     return value.detach()
 
 

@@ -19,16 +19,20 @@ from pyro_invariance.inputs.streams import working_sample
 from pyro_invariance.penalties.base import Penalty
 from pyro_invariance.report.progress import progress_line
 from pyro_invariance.rows.shards import Shards
-from pyro_invariance.scm.model import SCM, require_scm
+from pyro_invariance.scm.model import SCM, require_bare, require_scm
+from pyro_invariance.scm.parameters import named_values, restored_on_failure
+from pyro_invariance.training.effects.causal import parameter_root
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.losses import LossFunction, require_loss, resolve_loss
-from pyro_invariance.training.mechanism import mechanism_of
+from pyro_invariance.training.mechanism import mechanism_of, require_roles
 from pyro_invariance.training.plan import Plan
 from pyro_invariance.training.problem import Parameters, Problem
-from pyro_invariance.training.raw_units import standardised_layers
+from pyro_invariance.training.raw_units import Scaling, standardised_layers
 from pyro_invariance.training.regressor import Regressor
 from pyro_invariance.training.search import Outcome, Search, priced
 from pyro_invariance.training.validation import environments_of, validated
+from pyro_invariance.training.whole.learning import Held
+from pyro_invariance.training.whole.workflow import fit_model
 
 
 @dataclass
@@ -186,59 +190,81 @@ class Trainer:
         self,
         scm: SCM,
         data: Any,
-        response: str,
-        instruments: str | Sequence[str],
+        response: str | None = None,
+        instruments: str | Sequence[str] | None = None,
         controls: str | Sequence[str] | None = None,
         *,
         clusters: Any = None,
-    ) -> Fit:
-        """Train, in place, the parameters of the mean of ``response`` given its observed parents.
+        rest: str | None = None,
+    ) -> Any:
+        """Train the parameters of a Pyro model in place, so that ``scm.sample`` and ``scm.do`` run through them.
 
-        Afterwards ``scm.sample`` and ``scm.do`` run through the learnt function. Hidden parents must enter
-        that mean additively. No other parameter changes, the response's noise scale included.
+        With no ``response``, every parameter of every equation is learnt, with the hidden sites integrated out.
+        With one, only its mean given its observed parents is, by invariance. That assumes no distribution, but the
+        hidden parents must enter additively.
 
         Parameters
         ----------
         data : dict or table
             Columns named after the sites.
         instruments, controls : names of columns
-            Controls must be parents of the response.
+            For a ``response``. Controls must be parents of it.
         clusters : name of a column, or labels, optional
             As in :meth:`fit`.
+        rest : "likelihood", optional
+            After the response's function, learn all other parameters too.
 
         Returns
         -------
-        Fit
-            Its ``predict`` takes the observed parents by name, or as columns in the model's order.
+        ModelFit, or Fit for a response alone
+            The latter's ``predict`` takes the observed parents by name, or as columns in the model's order.
         """
-        shards, instruments, controls = Shards(self.process_group), as_names(instruments), as_names(controls)
+        shards, labels = Shards(self.process_group), data[clusters] if isinstance(clusters, str) else clusters
         with shards.failing_together(), torch.enable_grad():
             require_scm(scm)
+            require_roles(scm, self.device, response, instruments, controls, rest)
             shards.share(scm.program.tensors())
-            function = mechanism_of(scm, self.device, column_names(data, "data"), response, instruments, controls)
-            X, a, w = ({name: data[name] for name in names} for names in (function.predictors, instruments, controls))
-            labels = data[clusters] if isinstance(clusters, str) else clusters
-            rows = self.read(X, {response: data[response]}, a, w or None, labels, scm.program.device)
-            function.require_shapes(rows)
-            sample = working_sample(rows)
-            problem = Problem.of(
-                rows,
-                sample,
-                nn.Identity(),
-                function=function,
-                parameters=Parameters(function.trained, function.is_free),
-                modules=scm.program.modules,
-                loss=resolve_loss(self.loss, sample.response),
-                free_intercept=False,
-            )
             seed = shards.first(resolve_seed(self.seed))
-            with standardised_layers(problem, seed) if self.standardize and problem.is_network else nullcontext():
-                outcome = self._search(problem, self.goal or "causal", seed)
+            if response is not None and rest is None:
+                return self._fit_response(scm, data, response, instruments, controls, labels, seed)[0]
+            require_bare(scm, "fit_scm")
+            if self.process_group is not None:
+                raise ValueError("A whole model is learnt in one process. Leave out process_group.")
+            with restored_on_failure(scm.program):
+                first = None
+                if response is not None:
+                    fit, problem = self._fit_response(scm, data, response, instruments, controls, labels, seed)
+                    first = fit, Held(problem.parameters, parameter_root(problem.held, fit.plan, fit.prior))
+                with progress_line("Learning the model", self.progress, unit=" epochs") as bar:
+                    return fit_model(scm, data, labels, self, seed, bar.update, first)
+
+    def _fit_response(
+        self, scm: SCM, data: Any, response: str, instruments: Any, controls: Any, clusters: Any, seed: int
+    ) -> tuple[Fit, Problem]:
+        instruments, controls = as_names(instruments), as_names(controls)
+        function = mechanism_of(scm, column_names(data, "data"), response, instruments, controls)
+        X, a, w = ({name: data[name] for name in names} for names in (function.predictors, instruments, controls))
+        rows = self.read(X, {response: data[response]}, a, w or None, clusters, scm.program.device)
+        function.require_shapes(rows)
+        sample = working_sample(rows)
+        problem = Problem.of(
+            rows,
+            sample,
+            nn.Identity(),
+            function=function,
+            parameters=Parameters(function.trained, function.is_free),
+            modules=scm.program.modules,
+            loss=resolve_loss(self.loss, sample.response),
+            free_intercept=False,
+        )
+        is_scaled = self.standardize and problem.is_network
+        with standardised_layers(problem, seed) if is_scaled else nullcontext(Scaling()) as scaling:
+            outcome = self._search(problem, self.goal or "causal", seed)
         if function.n_kept:
             reason = "they belong to the hidden parents, the noise or another equation"
             outcome = replace(outcome, plan=outcome.plan.noting("left alone", f"{function.n_kept} parameters", reason))
-        function.freeze()
-        return Fit.of(function, function.named_values(), outcome, rows)
+        fit = Fit.of(function.frozen(), named_values(scm.program, function.trained), outcome, rows)
+        return replace(fit, prior=scaling.raw_prior(fit.prior, problem.parameters)), problem
 
     def _search(self, problem: Problem, goal: str, seed: int) -> Outcome:
         own_parts = callable(self.loss) or (self.penalty is not None and self.penalty.may_draw)

@@ -405,3 +405,11 @@ def test_risk_refuses_wrong_shapes_and_nan():
         scm.risk(lambda X: X - X[:, 0], "Y", "X", n=20)
     with pytest.raises(ValueError, match="NaN"):
         scm.risk(torch.log, "Y", "X", n=20)
+
+
+def test_an_edge_through_an_assignment_is_found_while_its_weight_is_zero():
+    def model():
+        x = pyro.sample("X", dist.Normal(0.0, 1.0))
+        pyro.sample("Y", dist.OrderedLogistic(pyro.param("b", torch.tensor(0.0)) * x, torch.tensor([-1.0, 1.0])))
+
+    assert inv.SCM(model).graph["Y"] == ("X",)

@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_invariance.estimators.control_function.learners import boosted, with_regressor
 from pyro_invariance.estimators.control_function.smooth import SmoothFit
 from pyro_invariance.estimators.control_function.variables import ControlVariables
-from pyro_invariance.estimators.effects import Effect, EffectEstimator, with_interval
+from pyro_invariance.estimators.effects import EffectEstimator
 from pyro_invariance.inputs.dataset import Dataset, answer_like, read_design
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, require_choice, require_number
@@ -22,6 +22,7 @@ from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary, describe_rows, summarise
 from pyro_invariance.stats.controls import exposure
 from pyro_invariance.stats.first_stage import Standardiser
+from pyro_invariance.stats.intervals import Effect, with_interval
 from pyro_invariance.stats.outcomes import NotIdentifiedWarning, NotInvariantWarning, Status
 from pyro_invariance.stats.price import Price
 from pyro_invariance.stats.projection import require_full_rank
@@ -66,6 +67,7 @@ class ControlFunction(EffectEstimator):
 
     Examples
     --------
+    >>> import numpy as np
     >>> a, h, e = np.random.default_rng(0).normal(size=(3, 3000))
     >>> x = a + h
     >>> model = ControlFunction(goal="causal").fit(x, 2 * x + x * h + e, a)  # the hidden cause changes the slope

@@ -10,11 +10,9 @@ from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from pyro_invariance.estimators.effects import KEPT_ROWS, Effect, EffectEstimator
+from pyro_invariance.estimators.effects import KEPT_ROWS, EffectEstimator
 from pyro_invariance.estimators.hsicx import inversion
-from pyro_invariance.estimators.hsicx.effects import CausalFunction
 from pyro_invariance.estimators.hsicx.fitting import train
-from pyro_invariance.estimators.hsicx.posterior import holds_independence
 from pyro_invariance.estimators.linear.base import position_of
 from pyro_invariance.inputs.dataset import Dataset, read_design
 from pyro_invariance.inputs.seeding import resolve_seed
@@ -24,8 +22,11 @@ from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary
 from pyro_invariance.rows.private import Private
 from pyro_invariance.rows.shards import collective
+from pyro_invariance.stats.intervals import Effect
 from pyro_invariance.stats.linear.anderson_rubin import Intervals
 from pyro_invariance.training.constants import EXACT_FIT
+from pyro_invariance.training.effects.causal import CausalFunction
+from pyro_invariance.training.effects.posterior import holds_independence
 from pyro_invariance.training.problem import CONDITIONAL_MEAN, INDEPENDENCE, bind_once
 from pyro_invariance.training.trainer import Trainer
 
@@ -207,7 +208,7 @@ class HSICX(EffectEstimator):
             raise ValueError("A network has no coefficients to give a set for. Use effect(X0, X1).")
         names, data = list(self.coef_names_), self._rows()
         position, design = position_of(name, names), data.design()
-        uses_mean = self.invariance == "mean" or (self.invariance == "auto" and not holds_independence(self.fit_))
+        uses_mean = self.invariance == "mean" or (self.invariance == "auto" and not holds_independence(self.plan_))
         bound: Any = bind_once(CONDITIONAL_MEAN if uses_mean else INDEPENDENCE, Streams.of(data, data))
         with torch.no_grad():
             features = design if self.phi == "linear" else self.model_[0](design)  # type: ignore[index]
@@ -242,5 +243,5 @@ class HSICX(EffectEstimator):
             if (self.goal, self.weight) != ("causal", "auto") or fit.status == "interrupted":
                 fit = clone(self).set_params(goal="causal", weight="auto")._fit_dataset(self._rows(), _Refit).fit_
             is_rejected = fit.status == "rejected" or fit.p_value < fit.alpha
-            self._causal_ = None if is_rejected else CausalFunction(fit, self._rows())
+            self._causal_ = None if is_rejected else CausalFunction(fit.model, fit.plan, fit.prior, self._rows())
         return self._causal_

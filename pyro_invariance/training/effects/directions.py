@@ -54,6 +54,14 @@ class Directions:
             return own
         return torch.cat([own, *(self.spread * part for part in self.lines_and_curves(design[:, : self.width]))], 1)
 
+    def changes_of_parameters(self, coefficients: Tensor) -> Tensor:
+        """From columns of coefficients of the function's own directions."""
+        if self.tangents is None:
+            return self.steps.T @ coefficients / _STEP
+        return coefficients.new_zeros(len(self.parameters), coefficients.shape[1]).index_copy(
+            0, self.active, coefficients
+        )
+
     def _own(self, design: Tensor) -> Tensor:
         if self.tangents is not None:
             return self.tangents(design)[self.active].T

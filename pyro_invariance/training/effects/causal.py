@@ -7,21 +7,22 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from pyro_invariance.estimators.effects import Effect, with_interval
-from pyro_invariance.estimators.hsicx.directions import Directions
-from pyro_invariance.estimators.hsicx.posterior import by_cluster, posterior_root
 from pyro_invariance.inputs.dataset import Dataset
-from pyro_invariance.training.fit import Fit
+from pyro_invariance.stats.intervals import Effect, with_interval
+from pyro_invariance.training.effects.directions import Directions
+from pyro_invariance.training.effects.posterior import by_cluster, posterior_root
 from pyro_invariance.training.losses import Loss
 from pyro_invariance.training.moved import Moved
+from pyro_invariance.training.plan import PlanTable
+from pyro_invariance.training.prior import Prior
 from pyro_invariance.training.problem import Parameters, Problem
 
 
 class CausalFunction:
     """A fit for the causal goal, with the normal law of its error. It keeps none of the rows."""
 
-    def __init__(self, fit: Fit, data: Dataset) -> None:
-        self.model = model = copy.deepcopy(fit.model)
+    def __init__(self, model: nn.Module, plan: PlanTable, prior: Prior, data: Dataset) -> None:
+        self.model = model = copy.deepcopy(model)
         parameters = Parameters([tensor for tensor in model.parameters() if tensor.requires_grad])
         problem = Problem.of(
             data,
@@ -35,8 +36,8 @@ class CausalFunction:
         )
         with torch.enable_grad():
             moved = Moved.of(problem.rows, problem.rows)
-            self.directions = Directions(problem, fit.prior, moved)
-            self.root = posterior_root(problem, fit, self.directions)
+            self.directions = Directions(problem, prior, moved)
+            self.root = posterior_root(problem, plan, self.directions)
         # The intercept keeps the residual's mean at zero, whatever the other parameters do.
         self.centre = self._slopes(data.design()).mean(0)
         sums = by_cluster(problem, problem.at(parameters.read())[1][:, None])
@@ -58,3 +59,16 @@ class CausalFunction:
 
     def _slopes(self, design: Tensor) -> Tensor:
         return self.directions(design.to(self.root.device)) @ self.root
+
+
+def parameter_root(problem: Problem, plan: PlanTable, prior: Prior) -> Tensor:
+    """A root of the covariance of the parameters: the changes in them that come nearest to the function's errors."""
+    directions = Directions(problem, prior, Moved.of(problem.rows, problem.rows))
+    root, slopes = posterior_root(problem, plan, directions), directions(problem.inputs)
+    # The residual's mean is zero, which ties the intercept to the other parameters.
+    errors = (slopes - slopes.mean(0)) @ root
+    level = problem.at(problem.parameters.read())[1].std() / len(problem) ** 0.5
+    errors, count = torch.cat([errors, level.expand(len(errors), 1)], 1), len(directions.point)
+    gram = slopes[:, :count].T @ slopes[:, :count]
+    gram.diagonal().mul_(1 + 1e-9).add_(1e-3 * problem.spread**2 * directions.precisions[:count] + 1e-300)
+    return directions.changes_of_parameters(torch.linalg.solve(gram, slopes[:, :count].T @ errors))

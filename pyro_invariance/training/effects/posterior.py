@@ -12,16 +12,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyro_invariance.estimators.hsicx.directions import Directions
 from pyro_invariance.stats.evidence import owners
 from pyro_invariance.stats.null_law import cluster_sums
 from pyro_invariance.stats.projection import orthonormal_basis, project_out
 from pyro_invariance.training.allowance import Allowance
 from pyro_invariance.training.averaging import TEMPERATURE, weighted_steps
 from pyro_invariance.training.constants import CLEAR_LEVEL, EXACT_FIT, MOST_MOVED, MOVED_LEVEL
-from pyro_invariance.training.fit import Fit
+from pyro_invariance.training.effects.directions import Directions
 from pyro_invariance.training.linearisation import Linearisation, settled
 from pyro_invariance.training.objective import allowance_share
+from pyro_invariance.training.plan import PlanTable
 from pyro_invariance.training.problem import CONDITIONAL_MEAN, INDEPENDENCE, Problem
 
 _BIAS_VARIANCE = 4.0
@@ -30,8 +30,8 @@ _UNSEEN_CONFOUNDING = 0.03
 """The variance of confounding that is a curve in X, over that of the residual. No rows tell it from the effect."""
 
 
-def holds_independence(fit: Fit) -> bool:
-    return fit.plan["penalty"].choice == type(INDEPENDENCE).__name__
+def holds_independence(plan: PlanTable) -> bool:
+    return plan["penalty"].choice == type(INDEPENDENCE).__name__
 
 
 def by_cluster(problem: Problem, scores: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def by_cluster(problem: Problem, scores: Tensor) -> Tensor:
     return scores if clusters is None else cluster_sums(torch.clone, clusters, scores)
 
 
-def posterior_root(problem: Problem, fit: Fit, directions: Directions) -> Tensor:
+def posterior_root(problem: Problem, plan: PlanTable, directions: Directions) -> Tensor:
     """R, such that the coefficients of the directions are ``R z`` for standard normal z."""
     slopes = directions(problem.inputs) / problem.spread
     slopes -= slopes.mean(0)
@@ -49,7 +49,7 @@ def posterior_root(problem: Problem, fit: Fit, directions: Directions) -> Tensor
         return slopes.new_zeros(slopes.shape[1], 1)
     gram = slopes.T @ slopes / len(problem)
     prior = gram / _BIAS_VARIANCE + (directions.precisions + 1e-9 * gram.diagonal() + 1e-20).diag()
-    has_allowance = fit.plan["allowance"].choice == "on" and problem.is_flexible and len(directions.moved.columns)
+    has_allowance = plan["allowance"].choice == "on" and problem.is_flexible and len(directions.moved.columns)
     root = _given_rows(problem, prior, slopes, residual, directions if has_allowance else None)
 
     # The moments narrow the few axes that the instruments move most.
@@ -61,7 +61,7 @@ def posterior_root(problem: Problem, fit: Fit, directions: Directions) -> Tensor
         root[:, axis] /= (1 + _information(problem, change, residual)) ** 0.5
 
     # Independence may narrow the widest of those that remain.
-    if holds_independence(fit):
+    if holds_independence(plan):
         root = root @ torch.linalg.eigh(root.T @ gram @ root)[1].flip(1)
         for axis, change in enumerate((slopes @ root[:, :3]).T.contiguous()):
             root[:, axis] *= _narrowing_by_spread(problem, change, residual)

@@ -1,0 +1,1 @@
+"""Learning every equation of a Pyro model at once."""
