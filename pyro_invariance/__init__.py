@@ -15,7 +15,7 @@ from pyro_invariance.estimators.subsets.sets import InvariantSets
 from pyro_invariance.estimators.time_series import TimeSeriesIV
 from pyro_invariance.estimators.time_series.staircase import VARIdentification, identify_var
 from pyro_invariance.evaluation.comparison import Comparison, compare
-from pyro_invariance.evaluation.shift_robust import ShiftRobustRegressor
+from pyro_invariance.evaluation.shift_robust import ShiftRobustClassifier, ShiftRobustRegressor
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
 from pyro_invariance.penalties.criterion import hsic, hsic_test
 from pyro_invariance.penalties.hsic import HSICPenalty
@@ -42,7 +42,9 @@ from pyro_invariance.stats.outcomes import (
     WorseThanConstantWarning,
 )
 from pyro_invariance.stats.price import Price
+from pyro_invariance.storage.files import load, save
 from pyro_invariance.training.fit import Fit
+from pyro_invariance.training.monitor import TrainingStep
 from pyro_invariance.training.trainer import Trainer
 from pyro_invariance.training.whole.fit import ModelFit
 
@@ -81,9 +83,11 @@ __all__ = [
     "Penalty",
     "Price",
     "Risk",
+    "ShiftRobustClassifier",
     "ShiftRobustRegressor",
     "TimeSeriesIV",
     "Trainer",
+    "TrainingStep",
     "VARIdentification",
     "WorseThanConstantWarning",
     "causal_gof",
@@ -94,10 +98,12 @@ __all__ = [
     "identify",
     "identify_var",
     "invariance_factor",
+    "load",
     "plot_conf_sets",
     "plot_graph",
     "plot_residuals",
     "plot_risk",
+    "save",
     "worst_environment_error",
     "worst_environment_scorer",
     "zoo",

@@ -25,6 +25,7 @@ def survey(n=600):
             "confounded": first - second + h + w + f / 2,
             "unconfounded": first + f,
             "lagged": np.roll(first - second + h, 1) + f / 2,
+            "is_high": (first + f > 1).astype(int),
             "action": action,
             "reward": (2 * action - 1) * (first - 1) + f,
             "day": np.arange(n),
@@ -77,6 +78,7 @@ CASES = {
     "ShiftRobustRegressor": Case(
         inv.ShiftRobustRegressor(), {"X": X, "y": "confounded", "environments": "site"}, tolerance=1e-3
     ),
+    "ShiftRobustClassifier": Case(inv.ShiftRobustClassifier(), {"X": X, "y": "is_high", "environments": "site"}),
     "NILE": Case(inv.NILE(), {"X": X, "y": "confounded", "instruments": ["a", "site"]}, tolerance=1e-4),
     "TimeSeriesIV": Case(
         inv.TimeSeriesIV(instrument_lags=2, instrument_delay=0),

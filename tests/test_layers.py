@@ -3,7 +3,19 @@ from pathlib import Path
 
 import pyro_invariance
 
-LAYERS = ["rows", "inputs", "report", "stats", "penalties", "scm", "training", "estimators", "evaluation", "zoo"]
+LAYERS = [
+    "rows",
+    "inputs",
+    "report",
+    "stats",
+    "penalties",
+    "scm",
+    "storage",
+    "training",
+    "estimators",
+    "evaluation",
+    "zoo",
+]
 ROOT = Path(pyro_invariance.__file__).parent
 
 

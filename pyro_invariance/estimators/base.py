@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from pyro_invariance.inputs.dataset import Dataset
+from pyro_invariance.storage.host import on_host
 
 
 class Estimator(BaseEstimator):
@@ -18,6 +19,9 @@ class Estimator(BaseEstimator):
         requests = {name: True for name in ("instruments", "controls", "environments") if name in taken}
         setattr(cls, f"_{cls.__name__}__metadata_request__fit", requests)
         super().__init_subclass__(**options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return on_host(super().__getstate__())
 
     def _forget(self) -> None:
         """Drop the last fit, so that nothing of it outlives a refit or a failure."""

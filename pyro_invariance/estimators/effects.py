@@ -1,70 +1,26 @@
-"""Effects of setting the predictors, for the nonlinear estimators that give them."""
+"""The nonlinear estimators that give effects."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
 
 from pyro_invariance.estimators.curves import CurveEstimator
-from pyro_invariance.inputs.containers import index_of, read_table, require_one_index
-from pyro_invariance.inputs.dataset import Dataset, answer_like, read_design, read_rows
-from pyro_invariance.inputs.settings import require_number
-from pyro_invariance.inputs.table import Table
-from pyro_invariance.stats.intervals import Effect
-
-KEPT_ROWS = 100_000
+from pyro_invariance.inputs.dataset import Dataset
+from pyro_invariance.inputs.table import Schema, Table
+from pyro_invariance.training.effects.queries import EffectQueries, typical_controls
 
 
-class EffectEstimator(CurveEstimator):
+class EffectEstimator(EffectQueries, CurveEstimator):
     def _remember_columns(self, data: Dataset) -> None:
         super()._remember_columns(data)
-        self._schemas, self._typical_ = data.schemas, None
-        if data.controls is not None:
-            medians = data.shards.sample(data.controls.cells, KEPT_ROWS).median(0).values
-            self._typical_ = Table("controls", medians[None], data.controls.schema)
+        self._schemas, self._typical_ = data.schemas, typical_controls(data)
 
-    def effect(self, X0: Any, X1: Any, controls: Any = None, *, alpha: float = 0.05) -> Effect:
-        """The change in the mean response from do(X = X0) to do(X = X1), row by row, with an interval.
-
-        Either may be a single row, or a number for a lone predictor. Controls default to their medians.
-        The interval widens as the instruments weaken; for a flexible function it rests on that and the confounding
-        being smooth. If the causal fit is rejected, there is no answer.
-        """
-        return self._effect(X0, X1, controls, alpha, average=False)
-
-    def average_effect(self, X0: Any, X1: Any, controls: Any = None, *, alpha: float = 0.05) -> Effect:
-        """The mean of :meth:`effect` over the rows given, with its interval."""
-        return self._effect(X0, X1, controls, alpha, average=True)
-
-    def _effect(self, X0: Any, X1: Any, controls: Any, alpha: float, average: bool) -> Effect:
+    def _settings(self) -> tuple[Mapping[str, Schema], Table | None]:
         check_is_fitted(self)
-        require_number("alpha", alpha, below=1)
-        indexes = {name: index_of(data) for name, data in {"X0": X0, "X1": X1, "controls": controls}.items()}
-        require_one_index({name: index for name, index in indexes.items() if index is not None and len(index) > 1})
-        before, after = (self._read_setting(X, controls) for X in (X0, X1))
-        if len(before) != len(after) and 1 not in (len(before), len(after)):
-            raise ValueError(f"X0 has {len(before)} rows but X1 has {len(after)}. Pass as many, or a single row.")
-        return Effect(*(answer_like(part, X0, X1) for part in self._differences(before, after, alpha, average)))
-
-    def _differences(self, before: Tensor, after: Tensor, alpha: float, average: bool) -> Effect:
-        """Between rows of the design."""
-        raise NotImplementedError
-
-    def _read_setting(self, X: Any, controls: Any) -> Tensor:
-        schemas = self._schemas
-        lone = [X] if np.isscalar(X) else X[None] if getattr(X, "ndim", None) == 0 else X
-        rows = read_rows({"X": lone}, like=schemas, min_rows=1)[0]["X"]
-        held = (
-            self._typical_controls(1) if controls is None else read_table(controls, "controls", schemas.get("controls"))
-        )
-        if held is not None and 1 in (len(rows), len(held)):
-            count = max(len(rows), len(held))
-            rows, held = (Table(t.argument, t.values.expand(count, -1), t.schema) for t in (rows, held))
-        return read_design(rows, held, schemas).detach()
+        return self._schemas, self._typical_
 
     def _typical_controls(self, count: int) -> Table | None:
         return self._typical_ and replace(self._typical_, cells=self._typical_.cells.expand(count, -1))

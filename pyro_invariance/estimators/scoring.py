@@ -21,7 +21,8 @@ def worst_environment_error(y: Any, prediction: Any, environments: Any = None) -
             raise ValueError(f"{name} must be one numeric column. Pass one number per row.")
     codes = Labels.of(tables["environments"]).codes
     errors = (tables["y"].values - tables["prediction"].values)[:, 0].square()
-    return float((codes.bincount(errors) / codes.bincount()).max())
+    sizes = codes.bincount()
+    return float((errors.new_zeros(len(sizes)).index_add(0, codes, errors) / sizes).max())
 
 
 def worst_environment_scorer() -> Any:

@@ -45,6 +45,14 @@ class Training:
         )
 
     @cached_property
+    def by_class(self) -> dict[int, Training]:
+        """Where y numbers classes: the rows with an indicator of each that occurs. Two classes need one."""
+        present = np.unique(self.y).astype(int).tolist()
+        return {
+            k: Training(self.X, 1.0 * (self.y == k), self.codes, self.anchors) for k in present[len(present) == 2 :]
+        }
+
+    @cached_property
     def basis(self) -> Any:
         """Orthonormal columns that span the anchors and the constant."""
         n = len(self.y)
@@ -90,7 +98,7 @@ class OnFeatures:
         return prediction if self.trees is None else prediction + self.trees.predict(X)
 
 
-class Candidate:
+class Recipe:
     """A way of fitting. The default mix is what is trusted before any environment has been held out."""
 
     features: Lines
@@ -109,12 +117,13 @@ class Candidate:
     def is_ordinary(self) -> bool:
         return False
 
-    def fit(self, rows: Training) -> OnFeatures:
+    def fit(self, rows: Training) -> Any:
+        """A function of X and, to save time, its ``features``."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Anchored(Candidate):
+class Anchored(Recipe):
     """Anchor regression on features. Below a gamma of one it fits within environments, and above it across them."""
 
     features: Lines
@@ -146,7 +155,7 @@ class Anchored(Candidate):
 
 
 @dataclass(frozen=True)
-class AnchoredTrees(Candidate):
+class AnchoredTrees(Recipe):
     """Boosted trees with the same loss, alone or on top of the linear fit."""
 
     features: Lines
@@ -174,7 +183,7 @@ class AnchoredTrees(Candidate):
 
 
 @dataclass(frozen=True)
-class DRIG(Candidate):
+class DRIG(Recipe):
     """Least ``risk in the calmest environment + gamma (mean risk - that risk)``, which also sees shifts of spread.
 
     After Shen, Bühlmann and Taeb (2023).
@@ -197,7 +206,7 @@ class DRIG(Candidate):
 
 
 @dataclass(frozen=True)
-class Controlled(Candidate):
+class Controlled(Recipe):
     """The control function: X's deviation from what the anchors explain is a further regressor, and is then dropped.
 
     Its part that the anchors cannot move is a function of X, and stays.
@@ -221,11 +230,11 @@ class Controlled(Candidate):
         return OnFeatures(self.features, slopes, means[-1] - means[:-1] @ slopes)
 
 
-def candidates_for(rows: Training, folds: list[np.ndarray], seed: int) -> list[Candidate]:
+def candidates_for(rows: Training, folds: list[np.ndarray], seed: int) -> list[Recipe]:
     """The first is least squares."""
     lines, curves, waves = kinds = [kind(rows.X, seed) for kind in _GAMMAS]
     ridges = {features: _ridge(rows, features) for features in kinds}
-    found: list[Candidate] = [Anchored(one, ridges[one], gamma) for one in kinds for gamma in _GAMMAS[type(one)]]
+    found: list[Recipe] = [Anchored(one, ridges[one], gamma) for one in kinds for gamma in _GAMMAS[type(one)]]
     found.insert(0, found.pop(1))
     found += [AnchoredTrees(lines, gamma, on_line, seed) for gamma, on_line in ((1, False), (0.1, False), (0.1, True))]
     found += [DRIG(lines, gamma) for gamma in _DRIG_GAMMAS]
@@ -283,8 +292,8 @@ def _unstable_predictors(groups: list[Training], features: Lines) -> tuple[int, 
     return ()
 
 
-def held_out_predictions(candidates: list[Candidate], rows: Training, held: np.ndarray) -> np.ndarray:
-    """Shape (held-out rows, candidates), after fitting to the other rows."""
+def held_out_predictions(candidates: list[Recipe], rows: Training, held: np.ndarray) -> np.ndarray:
+    """With the candidates along the last axis, after fitting to the other rows."""
     training, X = rows.take(~held), rows.X[held]
     features = {kind: kind(X) for kind in {candidate.features for candidate in candidates}}
-    return np.column_stack([candidate.fit(training)(X, features[candidate.features]) for candidate in candidates])
+    return np.stack([candidate.fit(training)(X, features[candidate.features]) for candidate in candidates], -1)

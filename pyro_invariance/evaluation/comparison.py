@@ -95,14 +95,15 @@ class Comparison(Report):
         return ax
 
 
-def read_shifted_rows(X: Any, y: Any, environments: Any, missing: str) -> Dataset:
+def read_shifted_rows(X: Any, y: Any, environments: Any, missing: str, read_response: Any = response_column) -> Dataset:
     """With the environments, or the continuous anchors, as the instruments."""
     required = {"X": X, "y": y, "environments": read_labels(environments, "environments")}
     tables, dropped = read_fit_rows(required, {}, missing, "cpu")
     require_no_identifier(tables["X"])
     if not tables["environments"].groups().any():
         raise ValueError("environments is constant, so none can be held out. Pass rows from at least two.")
-    return Dataset(tables["X"], response_column(tables["y"]), tables["environments"], None, dropped)
+    response, classes = read_response(tables["y"]), tables["y"].schema.levels[0]
+    return Dataset(tables["X"], response, tables["environments"], None, dropped, classes=classes)
 
 
 def compare(estimators: Mapping[str, Any], X: Any, y: Any, environments: Any) -> Comparison:

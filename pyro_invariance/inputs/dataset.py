@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from pyro_invariance.inputs.agreement import agree
 from pyro_invariance.inputs.containers import common_index, has_columns, read_table, require_equal_lengths
 from pyro_invariance.inputs.settings import Device, require_choice, require_known
-from pyro_invariance.inputs.table import Schema, Table, listed
+from pyro_invariance.inputs.table import Levels, Schema, Table, listed
 from pyro_invariance.rows.shards import ALONE, Shards
 
 MIN_ROWS = 6
@@ -143,6 +143,8 @@ class Dataset:
     extras: Mapping[str, Table] = field(default_factory=dict)
     """Further arguments with one entry per row, such as weights."""
     shards: Shards = ALONE
+    classes: Levels | None = None
+    """Of a response that holds labels, which ``response`` numbers."""
 
     @classmethod
     def read(
@@ -155,6 +157,7 @@ class Dataset:
         missing: str,
         device: Device,
         group: Any = None,
+        read_response: Callable[[Table, Shards], Tensor] = response_column,
         **extras: Any,
     ) -> Dataset:
         """With a process ``group``, each process passes its own rows, and all get the same columns."""
@@ -169,11 +172,13 @@ class Dataset:
                 raise ValueError("controls names every column of X. Leave at least one as a predictor.")
             tables["X"], tables["controls"] = tables["X"].split(names)
         require_no_identifier(tables["X"], shards)
-        response = response_column(tables["y"], shards)
+        response, classes = read_response(tables["y"], shards), tables["y"].schema.levels[0]
         require_varying_instruments(tables["instruments"], shards)
         extras = {name: tables[name] for name in extras if name in tables}
         dropped = sum(shards.gather(dropped))
-        return cls(tables["X"], response, tables["instruments"], tables.get("controls"), dropped, extras, shards)
+        return cls(
+            tables["X"], response, tables["instruments"], tables.get("controls"), dropped, extras, shards, classes
+        )
 
     @property
     def n(self) -> int:
@@ -192,7 +197,8 @@ class Dataset:
 
         X, a, *w = map(sampled, self.tables)
         extras = {name: sampled(table) for name, table in self.extras.items()}
-        return Dataset(X, self.shards.sample(self.response, count), a, w[0] if w else None, self.dropped, extras)
+        response = self.shards.sample(self.response, count)
+        return Dataset(X, response, a, w[0] if w else None, self.dropped, extras, classes=self.classes)
 
     def weights(self) -> Tensor | None:
         """The ``sample_weight`` of each row, scaled so that the positive ones average one."""

@@ -15,8 +15,10 @@ from pyro_invariance.inputs.containers import read_table
 from pyro_invariance.inputs.dataset import Dataset, given_tensors, read_fit_rows, require_no_identifier, response_column
 from pyro_invariance.inputs.settings import Device
 from pyro_invariance.inputs.table import Levels, Schema, Table, listed
+from pyro_invariance.rows.shards import ALONE, Shards
 
 MIN_ENVIRONMENT_ROWS = 5
+MOST_CLASSES = 100
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,7 @@ class Labels:
         return torch.nn.functional.one_hot(self.codes, len(self)).double()
 
     def array(self) -> np.ndarray:
-        """The names, with NumPy's own type if they are all numbers or all booleans."""
-        plain = {type(name) for name in self.names} in ({bool}, {int}, {float}, {int, float})
-        return np.array(self.names) if plain else np.fromiter(self.names, dtype=object)
+        return label_array(self.names)
 
 
 def _label(value: float, levels: Levels | None) -> Hashable:
@@ -82,18 +82,42 @@ def read_labels(data: Any, argument: str) -> Table | None:
     return Table(argument, values, Schema((argument,), (levels,)), index)
 
 
-def read_clusters(data: Any) -> Table | None:
-    """One column of labels, whatever their type. Rows that share a label may depend on each other."""
-    if (table := read_labels(data, "clusters")) is None:
+def read_label_column(data: Any, argument: str) -> Table | None:
+    """One column of labels, whatever their type."""
+    if (table := read_labels(data, argument)) is None:
         return None
     if len(table.schema.names) > 1:
-        raise ValueError(f"clusters has the columns {listed(table.schema.names)}. Pass one label per row.")
+        raise ValueError(f"{argument} has the columns {listed(table.schema.names)}. Pass one label per row.")
     if table.schema.levels == (None,):
         values = table.values[:, 0]
         levels = tuple(values[values.isfinite()].unique().tolist())
         table = replace(table, cells=table.values.where(table.values.isfinite(), torch.nan))
         return table.conform(replace(table.schema, levels=(levels,)))
     return table
+
+
+def read_clusters(data: Any) -> Table | None:
+    """Rows that share a label may depend on each other."""
+    return read_label_column(data, "clusters")
+
+
+def class_numbers(table: Table, shards: Shards = ALONE) -> Tensor:
+    """Of a response that was read as labels."""
+    count = len(table.schema.levels[0] or ())
+    if count < 2:
+        raise ValueError("y has a single class, so there is nothing to predict. Pass rows of at least two.")
+    if count > min(MOST_CLASSES, shards.n_rows(table) // 2):
+        raise ValueError(
+            f"y has {count:,} classes in {shards.n_rows(table):,} rows; the limit is {MOST_CLASSES}, and half the "
+            "rows. If it is a measurement, fit a regression."
+        )
+    return table.values[:, 0]
+
+
+def label_array(names: Levels) -> np.ndarray:
+    """With NumPy's own type if the labels are all numbers or all booleans."""
+    plain = {type(name) for name in names} in ({bool}, {int}, {float}, {int, float})
+    return np.array(names) if plain else np.fromiter(names, dtype=object)
 
 
 def cluster_codes(data: Dataset) -> Tensor | None:

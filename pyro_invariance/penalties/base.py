@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from pyro_invariance.inputs.containers import common_index, index_of, read_table, require_one_index
-from pyro_invariance.inputs.dataset import read_fit_rows, read_rows, require_varying_instruments
+from pyro_invariance.inputs.dataset import given_tensors, read_fit_rows, read_rows, require_varying_instruments
 from pyro_invariance.inputs.labels import read_clusters
 from pyro_invariance.inputs.seeding import permutations
 from pyro_invariance.inputs.streams import Stream
-from pyro_invariance.rows.lazy import LazyRows, collect, n_rows, shards_of, total
+from pyro_invariance.rows.lazy import LazyRows, collect, minibatch, n_rows, shards_of, total
 from pyro_invariance.stats.controls import ControlSpace
 from pyro_invariance.stats.null_law import InvarianceTest, permutation_test
 
@@ -83,15 +84,24 @@ class Penalty(nn.Module):
 
     def test(self, residual: Any, instruments: Any) -> InvarianceTest:
         """Test that the residual does not depend on the instruments."""
-        bound = BoundForward(self, *read_instruments(instruments, None)[:2])
         with torch.no_grad():
+            bound = BoundForward(self, *read_instruments(instruments, None)[:2])
             return permutation_test(bound, bound.read_residual(residual), _PERMUTATIONS)
+
+
+def require_fixed(instruments: Any) -> None:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given_tensors(instruments)):
+        raise ValueError(
+            "instruments require gradients, but none flow back to them: an encoder would learn to hide the "
+            "dependence that the penalty looks for. Train the encoder first, and pass its output with .detach()."
+        )
 
 
 def read_instruments(instruments: Any, controls: Any, clusters: Any = None) -> tuple[Stream, Any, Any]:
     """Streams of the instruments, and of the controls and the clusters where given."""
     if isinstance(instruments, Stream):
         return instruments, controls, clusters
+    require_fixed(instruments)
     optional = {"controls": controls, "clusters": read_clusters(clusters)}
     tables, _ = read_fit_rows({"instruments": instruments}, optional, None, None)
     require_varying_instruments(tables["instruments"])
@@ -121,6 +131,7 @@ class BoundPenalty(nn.Module):
         index = None
         if not isinstance(residual, Tensor) or not residual.is_floating_point():
             index, residual = index_of(residual), read_table(residual, "residual").values
+        self._follow(residual)
         if rows is not None:
             rows = self._row_numbers(rows, residual.device)
         if index is not None and self.index is not None:
@@ -135,7 +146,13 @@ class BoundPenalty(nn.Module):
     def test(self, residual: Any) -> InvarianceTest:
         """Test that the residual of all n rows does not depend on the instruments."""
         with torch.no_grad():
-            return self.test_vector(self.read_residual(residual))
+            self._follow(values := self.read_residual(residual))
+            return self.test_vector(values)
+
+    def _follow(self, residual: Tensor) -> None:
+        """Move to the residual's device."""
+        if any(buffer.device != residual.device for buffer in self.buffers()):
+            self.to(residual.device)
 
     def read_residual(self, residual: Any) -> Tensor:
         table = read_rows({"residual": residual})[0]["residual"]
@@ -201,7 +218,9 @@ class BoundForward(BoundPenalty):
 
     def __init__(self, penalty: Penalty, instruments: Stream, controls: Stream | None) -> None:
         super().__init__(n_rows(instruments.values))
-        self.penalty, self.index = penalty, instruments.sample.index
+        device, self.index = instruments.sample.cells.device, instruments.sample.index
+        is_elsewhere = any(tensor.device != device for tensor in penalty.state_dict().values())
+        self.penalty = copy.deepcopy(penalty).to(device) if is_elsewhere else penalty
         adjusted = instruments.design() if controls is None else ControlSpace(controls).remove(instruments.design())
         if penalty.has_sums and isinstance(adjusted, LazyRows):
             self.instruments = adjusted
@@ -209,7 +228,7 @@ class BoundForward(BoundPenalty):
             self.register_buffer("instruments", collect(lambda rows: rows, adjusted), persistent=False)
 
     def value(self, residual: Tensor, rows: Tensor | None) -> Tensor:
-        instruments = self.instruments if rows is None else self.instruments[rows]
+        instruments = self.instruments if rows is None else minibatch(self.instruments, rows)
         if isinstance(instruments, Tensor):
             return self.penalty(residual, instruments.to(residual)).reshape(())
         return self.penalty.from_sums(total(self.penalty.sums, residual, instruments), self.n).reshape(())

@@ -11,8 +11,8 @@ from torch import Tensor
 from pyro_invariance.inputs.settings import require_number
 from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.penalties.base import BoundForward, BoundPenalty, Penalty, read_instruments
-from pyro_invariance.rows.lazy import Matrix, n_rows, rowwise, shards_of, total
-from pyro_invariance.rows.shards import Shards
+from pyro_invariance.rows.lazy import Matrix, minibatch, n_rows, rowwise, shards_of, total
+from pyro_invariance.rows.shards import ALONE, Shards
 from pyro_invariance.stats.controls import ControlSpace
 from pyro_invariance.stats.null_law import InvarianceTest, studentised_product_and_law, with_lengths
 from pyro_invariance.stats.projection import centred, cross, project_out
@@ -41,7 +41,8 @@ class FeaturePenalty(Penalty):
         return self._built_in(*read_instruments(instruments, controls), None)(residual)
 
     def test(self, residual: Any, instruments: Any, controls: Any = None, *, clusters: Any = None) -> InvarianceTest:
-        return self._built_in(*read_instruments(instruments, controls, clusters), None).test(residual)
+        with torch.no_grad():
+            return self._built_in(*read_instruments(instruments, controls, clusters), None).test(residual)
 
     def bind(
         self, instruments: Any, controls: Any = None, *, clusters: Any = None, residual_scale: Any = None
@@ -135,15 +136,13 @@ class BoundFeatures(BoundPenalty):
         return project_out(residual.to(self.features.device, self.features.dtype), self.controls)
 
     def value(self, residual: Tensor, rows: Tensor | None) -> Tensor:
-        if residual.device != self.features.device:
-            self.to(residual.device)
         return self.statistic(
             self.standardise(self.adjusted(residual) if rows is None else residual.to(self.features.dtype)), rows
         )
 
     def statistic(self, standard: Tensor, rows: Tensor | None) -> Tensor:
         """The penalty of a standardised residual."""
-        features = self.features if rows is None else centred(self.features[rows])
+        features = self.features if rows is None else centred(minibatch(self.features, rows))
         m = n_rows(features)
         if not self.unbiased:
             return total(self.cross_product, standard, features).square().sum() / m**2
@@ -189,7 +188,7 @@ class BoundFeatures(BoundPenalty):
 
     def for_minibatches(self) -> BoundPenalty:
         twin = copy.copy(self)
-        twin.unbiased = True
+        twin.unbiased, twin.shards = True, ALONE  # each process sees the whole of a minibatch
         return twin
 
     def unit(self, residual: Tensor) -> float:

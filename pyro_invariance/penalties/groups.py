@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_invariance.penalties.features import BoundFeatures, u_statistic
 from pyro_invariance.rows.chunks import chunk_rows, in_steps
-from pyro_invariance.rows.lazy import total
+from pyro_invariance.rows.lazy import minibatch, total
 from pyro_invariance.stats.groups import Indicators, group_sums
 from pyro_invariance.stats.null_law import with_lengths
 
@@ -54,8 +54,8 @@ class BoundGroups(BoundFeatures):
         def raw(some: Tensor, codes: Tensor) -> Tensor:
             return group_sums(with_lengths(self.residual_features(some)).T, codes, len(self.scales))
 
-        m = self.n if rows is None else len(rows)
-        sums = total(raw, standard, self.features if rows is None else self.features[rows])
+        m = self.n if rows is None else len(standard)
+        sums = total(raw, standard, self.features if rows is None else minibatch(self.features, rows))
         batch = Indicators(self.scales, sums[:, 0] / m)
         both = torch.column_stack([sums.sum(0), batch.lengths @ sums, batch.times(sums)])
         return u_statistic(both, m) if self.unbiased else both[2:, 2:].square().sum() / m**2

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyro_invariance.inputs.settings import require_number
 from pyro_invariance.inputs.table import Table
+from pyro_invariance.stats.projection import column_medians
 
 KERNELS = ("auto", "gaussian", "discrete")
 # exp() and products are many times slower near underflow, and anything this small is zero to us.
@@ -125,7 +126,7 @@ class Placement:
         values = values[:, numbers]
         if not continuous:
             return cls(codes, numbers, values.new_empty(0), values.new_empty(0))
-        centre = values.median(0).values
+        centre = column_medians(values)
         if bandwidth is None:
             return cls(codes, numbers, centre, _median_bandwidths(values - centre), widen, short_tails)
         return cls(codes, numbers, centre, _given_bandwidths(bandwidth, values))

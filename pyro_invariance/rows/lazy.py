@@ -136,3 +136,8 @@ class _Collect(torch.autograd.Function):
 
 def side_by_side(*blocks: Matrix) -> Any:
     return blocks[0] if len(blocks) == 1 else rowwise(lambda *parts: torch.cat(parts, 1), *blocks)
+
+
+def minibatch(matrix: Matrix, rows: Tensor) -> Tensor:
+    """These rows, together with those that the other processes ask for."""
+    return shards_of(matrix).joined(matrix[rows])

@@ -30,6 +30,10 @@ class Shards:
     def n_rows(self, local: Any) -> int:
         return sum(self.sizes) or len(local)
 
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else dist.get_rank(self.group)
+
     def sum(self, part: Tensor) -> Tensor:
         """Differentiable. Each process then holds a share of the gradient; see :meth:`gradient`."""
         return part if self.group is None else _AllSum.apply(part, self.group)
@@ -39,7 +43,15 @@ class Shards:
 
     def std(self, values: Tensor) -> float:
         deviations = values - self.mean(values)
-        return float(self.sum(deviations @ deviations) / (self.n_rows(values) - 1)) ** 0.5
+        return float(self.sum(deviations.flatten() @ deviations.flatten()) / (self.n_rows(values) - 1)) ** 0.5
+
+    def joined(self, rows: Tensor) -> Tensor:
+        """Every process's rows, one below the other. Differentiable, as :meth:`sum` is."""
+        if self.group is None:
+            return rows
+        sizes, rank = self.gather(len(rows)), self.rank
+        above, below = (rows.new_zeros(sum(part), *rows.shape[1:]) for part in (sizes[:rank], sizes[rank + 1 :]))
+        return self.sum(torch.cat([above, rows, below]))
 
     def gradient(self, share: Tensor) -> Tensor:
         """Of a value that every process computed from the same sums, given what autograd gave here."""
@@ -66,7 +78,7 @@ class Shards:
     def sample(self, values: Tensor, count: int) -> Tensor:
         """A float64 copy of at most ``count`` of all rows: the same ones however the rows are spread."""
         if (n := self.n_rows(values)) > count:
-            start = sum(self.sizes[: dist.get_rank(self.group)]) if self.sizes else 0
+            start = sum(self.sizes[: self.rank])
             chosen = np.sort(np.random.default_rng(0).choice(n, count, replace=False)) - start
             values = values[torch.as_tensor(chosen[(chosen >= 0) & (chosen < len(values))], device=values.device)]
         return torch.cat(self.gather(values.double()))

@@ -10,7 +10,7 @@ from torch import Tensor
 from pyro_invariance.inputs.seeding import derive_seed, seeded
 from pyro_invariance.scm.handlers import draw_natural_value
 from pyro_invariance.scm.interventions import Interventions, Simulation, is_shift
-from pyro_invariance.scm.joint import Joint, Run, exact_value
+from pyro_invariance.scm.joint import Joint, ModelRun, exact_value
 from pyro_invariance.scm.noise import bare, with_same_noise
 from pyro_invariance.scm.observations import Values, count_rows, take
 from pyro_invariance.scm.quadrature import Quadrature
@@ -58,7 +58,7 @@ def _by_draw(value: Tensor, joint: Joint, name: str, n: int, count: int) -> Tens
 class _Twin(Simulation):
     """A simulation in which each site has the noise that it had in the factual run."""
 
-    def __init__(self, joint: Joint, factual: Run, interventions: Interventions, n: int, seed: int) -> None:
+    def __init__(self, joint: Joint, factual: ModelRun, interventions: Interventions, n: int, seed: int) -> None:
         super().__init__(joint.program, interventions, n, seed)
         self.joint, self.factual = joint, factual
 

@@ -26,7 +26,7 @@ MOST_DIMENSIONS = 32
 """Of the continuous hidden sites, over which it is integrated."""
 
 
-class Run(NamedTuple):
+class ModelRun(NamedTuple):
     """One pass through the model."""
 
     laws: dict[str, Any]
@@ -87,9 +87,9 @@ class Joint:
         with torch.enable_grad():
             return self.log_prob(self.probe, name).requires_grad
 
-    def run(self, values: Mapping[str, Any], n: int, seed: int | None = None) -> Run:
+    def run(self, values: Mapping[str, Any], n: int, seed: int | None = None) -> ModelRun:
         """Hold the sites at these values, or at functions of their laws. With a seed, draw the others."""
-        found = Run({}, {}, {})
+        found = ModelRun({}, {}, {})
 
         def choose(msg: Any) -> Tensor | None:
             site, law = self.sites[msg["name"]], msg["fn"]
@@ -140,7 +140,7 @@ class Joint:
     def dimension(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
-    def unconstrained(self, run: Run, name: str) -> Tensor:
+    def unconstrained(self, run: ModelRun, name: str) -> Tensor:
         site = self.sites[name]
         free = biject_to(run.laws[name].support).inv(site.to_model(run.values[name]))
         return free.detach().movedim(site.row_axis or 0, 0)
@@ -172,7 +172,7 @@ class Joint:
             if name in self.discrete
         }
 
-    def evaluate(self, rows: Values, points: Tensor, only: str | None = None) -> tuple[Tensor, Run]:
+    def evaluate(self, rows: Values, points: Tensor, only: str | None = None) -> tuple[Tensor, ModelRun]:
         """The log density of each row, or ``only`` of one site given its parents; and the run that gave it.
 
         ``rows`` has the observed and the discrete hidden sites. ``points`` has the continuous hidden ones side by side,
@@ -215,7 +215,7 @@ class Joint:
                 terms.append(self.log_prob(run, name))
         return sum(terms, points.new_zeros(n)), run
 
-    def log_prob(self, run: Run, name: str) -> Tensor:
+    def log_prob(self, run: ModelRun, name: str) -> Tensor:
         law, value = run.laws[name], self.sites[name].to_model(run.values[name])
         log_prob = _log_density(law, value)
         if name in self.noise_of.values() and not is_unbounded(law):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import transform_to
+from torch.overrides import TorchFunctionMode
 
 from pyro_invariance.inputs.seeding import GLOBAL_STATE, seeded
 from pyro_invariance.scm.program import Program
@@ -83,3 +84,21 @@ def jittered(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
     """Parameters that start at zero would hide parents, interactions and curves."""
     with seeded(0):
         return holding(tensors, [one.detach() + torch.empty_like(one).uniform_(0.1, 0.3) for one in tensors])
+
+
+class Substitution(TorchFunctionMode):
+    """Wherever PyTorch is handed one of the originals, it gets the replacement. The originals are never touched."""
+
+    def __init__(self, originals: Sequence[Tensor], replacements: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.replacements = dict(zip(map(id, originals), replacements, strict=True))
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") == "__hash__":
+            return function(*args)
+        return function(*self._replaced(args), **{name: self._replaced(one) for name, one in (kwargs or {}).items()})
+
+    def _replaced(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._replaced, value))
+        return self.replacements.get(id(value), value)

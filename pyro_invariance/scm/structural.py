@@ -18,7 +18,7 @@ from pyro_invariance.scm.handlers import Clamp
 from pyro_invariance.scm.interventions import Simulation
 from pyro_invariance.scm.model import SCM
 from pyro_invariance.scm.noise import bare
-from pyro_invariance.scm.parameters import holding, jittered, leaves_of
+from pyro_invariance.scm.parameters import Substitution, jittered, leaves_of
 from pyro_invariance.scm.program import StopRun
 from pyro_invariance.scm.trainable import Uses, differ, gradient_of, trainable_entries
 
@@ -66,17 +66,23 @@ class StructuralFunction(nn.Module):
         self.predictors = [name for name in parents if name in known and name not in controls]
         self.controls = [name for name in controls if name in parents]
         self.offset = self._hidden_mean(hidden)
-        self.fitted: list[Tensor] | None = None
+        self.originals: list[Tensor] = []
+        self.fitted = nn.ParameterList()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        sites = [self.program.sites[name] for name in self.predictors + self.controls]
+        if torch.compiler.is_exporting():  # a plate would fix the number of rows
+            return torch.vmap(lambda row: self._of_rows(row[None])[0])(inputs)
+        return self._of_rows(inputs)
+
+    def _of_rows(self, inputs: Tensor) -> Tensor:
+        sites, n = [self.program.sites[name] for name in self.predictors + self.controls], inputs.shape[0]
         blocks = inputs.to(self.program.device).split([math.prod(site.event_shape) for site in sites], 1)
         values = {
-            site.name: block.reshape(site.user_shape(len(inputs))).to(site.dtype)
+            site.name: block.reshape(site.user_shape(n)).to(site.dtype)
             for site, block in zip(sites, blocks, strict=True)
         }
-        with holding(self.leaves, self.fitted) if self.fitted else nullcontext():
-            mean = self._mean(values, len(inputs))
+        with Substitution(self.originals, list(self.fitted)) if self.originals else nullcontext():
+            mean = self._mean(values, n)
         return (mean.to(inputs) if inputs.is_floating_point() else mean) + self.offset
 
     def require_shapes(self, data: Dataset) -> None:
@@ -89,10 +95,23 @@ class StructuralFunction(nn.Module):
                 )
 
     def frozen(self) -> StructuralFunction:
-        """A copy that keeps answering with the present parameters, whatever later happens to the model's."""
+        """A copy that owns the present values of all the model's tensors, whatever later happens to those."""
         frozen = copy.copy(self)
-        frozen.fitted = [parameter.detach().clone() for parameter in self.leaves]
+        nn.Module.__init__(frozen)
+        tensors = {id(tensor): tensor for tensor in (*self.trained, *self.leaves, *self.program.tensors())}
+        frozen.originals, frozen.recorded, frozen.leaves, frozen.trained = list(tensors.values()), {}, [], []
+        frozen.fitted = nn.ParameterList(
+            nn.Parameter(tensor.detach().clone(), requires_grad=position < len(self.trained))
+            for position, tensor in enumerate(frozen.originals)
+        )
         return frozen
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> StructuralFunction:
+        """The model's code refers to the original tensors, so a copy must keep knowing them."""
+        memo |= {id(kept): kept for kept in (self.program, *self.originals)}
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def _mean(self, values: Mapping[str, Tensor], n: int, of: str | None = None) -> Tensor:
         """Run the model as far as the response, with the sites not in ``values`` at rest."""

@@ -29,7 +29,10 @@ def long_run_scatter(stretches: Iterable[Tensor], lags: int) -> Tensor:
         nonlocal total
         running = torch.cat([recent, terms], -1)
         last = running[..., -window:].clone()
-        running.cumsum_(-1)
+        if running.is_cpu or not torch.are_deterministic_algorithms_enabled():
+            running.cumsum_(-1)
+        else:  # CUDA has no deterministic running sum
+            running = running.cpu().cumsum(-1).to(running.device)
         sums = running[..., window:] - running[..., :-window]
         total = total + sums @ sums.mT
         return last

@@ -104,3 +104,8 @@ def require_free_instruments(names: Sequence[str], rank: int) -> None:
             f"instruments (column {listed(names)}) are constant given the controls, so every model would count as "
             "invariant. Remove from the controls what determines them."
         )
+
+
+def column_medians(values: Tensor) -> Tensor:
+    """The lower ones. On CUDA, ``median`` along a dimension has no deterministic form."""
+    return values.median(0).values if values.is_cpu else values.sort(0).values[(len(values) - 1) // 2]

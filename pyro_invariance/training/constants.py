@@ -35,6 +35,10 @@ TRUSTED_ROWS = 5000
 
 MOST_TIES = 0.01
 """If more of the pairs of rows tie in y, it has few values or an atom, and its noise cannot be independent."""
+MOST_ENVIRONMENTS = 32
+"""A classifier takes a lone instrument with up to so many values for labels, whose order means nothing."""
+CLASSIFIER_ROWS = 16
+"""A classifier's loss counts for so many. A shortcut saves so much loss that more would pay for some miscalibration."""
 WEIGHT_FACTOR = 8
 """Between two fits of a path: each is still a good start for the next."""
 CLEAR_LEVEL = 0.001

@@ -5,16 +5,21 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pyro_invariance.inputs.dataset import Dataset, answer_like, given_tensors, read_design
-from pyro_invariance.inputs.table import Schema, listed
+from pyro_invariance.inputs.labels import label_array
+from pyro_invariance.inputs.table import Schema, Table, listed
 from pyro_invariance.report.figures import plot_trade_off
 from pyro_invariance.report.summary import Cells, Summary, describe_rows, summarise
 from pyro_invariance.rows.chunks import chunk_rows
+from pyro_invariance.rows.private import Private
+from pyro_invariance.stats.intervals import Effect
 from pyro_invariance.stats.outcomes import (
     MEANINGS,
     PREDICTION_ONLY,
@@ -24,9 +29,15 @@ from pyro_invariance.stats.outcomes import (
     Status,
 )
 from pyro_invariance.stats.price import Price, could_not_fail
+from pyro_invariance.storage.host import on_host
 from pyro_invariance.training.checks import ENVIRONMENTS, HELD_OUT, IDENTIFICATION, Check
+from pyro_invariance.training.constants import CLEAR_LEVEL
+from pyro_invariance.training.effects.causal import CausalFunction
+from pyro_invariance.training.effects.queries import EffectQueries, typical_controls
+from pyro_invariance.training.frozen import Encoded
 from pyro_invariance.training.plan import PlanTable
 from pyro_invariance.training.prior import Prior
+from pyro_invariance.training.responses import Link
 from pyro_invariance.training.search import Outcome
 
 if TYPE_CHECKING:
@@ -61,13 +72,14 @@ class PathPoint(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(EffectQueries):
     """A trained model and how the search for it ended.
 
     Attributes
     ----------
     model : nn.Module
-        Maps an (n, d) tensor in raw units (X's columns, then the controls, labels as dummies) to (n,).
+        Maps an (n, d) tensor in raw units (X's columns, then the controls, labels as dummies) to the prediction:
+        for a classifier its logits, and for counts their log mean. Without controls, rows may keep their shape.
     status : str
         "invariant", "mean_invariant", "unconstrained", "rejected", "validated", "fixed", "not_converged" or
         "interrupted".
@@ -107,13 +119,19 @@ class Fit:
     n_rows: int
     n_dropped: int
     schemas: Mapping[str, Schema]
+    _link: Link
+    _typical: Table | None
+    _rows: Private[Dataset]
+    """For effects, if the loss has them."""
 
     @classmethod
-    def of(cls, model: nn.Module, params: Mapping[str, Tensor], outcome: Outcome, data: Dataset) -> Fit:
+    def of(
+        cls, model: nn.Module, params: Mapping[str, Tensor], outcome: Outcome, data: Dataset, sample: Dataset
+    ) -> Fit:
         """The end of a search as users get it, with its warnings."""
         path, plan = outcome.path, outcome.plan
         points = {c: PathPoint(path.user_weight(c.weight), c.loss, c.penalty, c.p_value) for c in path.candidates}
-        chosen = points[outcome.chosen]
+        chosen, loss = points[outcome.chosen], path.problem.loss
         fit = cls(
             model=model,
             status=outcome.status,
@@ -133,6 +151,9 @@ class Fit:
             n_rows=data.n,
             n_dropped=data.dropped,
             schemas=data.schemas,
+            _link=Link(loss.name, label_array(data.classes) if data.classes else None),
+            _typical=typical_controls(sample),
+            _rows=Private(sample if plan.goal == "causal" and loss.is_additive and loss.is_plain else None),
         )
         for check in fit.checks:
             if check.name == IDENTIFICATION and not check.passed:
@@ -156,16 +177,61 @@ class Fit:
     def control_names_in_(self) -> tuple[str, ...]:
         return self.schemas["controls"].given_names if "controls" in self.schemas else ()
 
+    @property
+    def classes_(self) -> np.ndarray | None:
+        """A classifier's labels, in the order of the columns of :meth:`predict_proba`."""
+        return self._link.classes
+
     def predict(self, X: Any, controls: Any = None) -> Any:
-        """Predictions of shape (n,): a tensor for tensors, else a NumPy array. Named columns go by name."""
+        """The mean response, or the likeliest label: a tensor for tensors, else a NumPy array.
+
+        Named columns go by name.
+        """
+        output = self._output(X, controls)
+        return (
+            answer_like(self._link.mean(output), X, controls) if self.classes_ is None else self._link.labels(output, X)
+        )
+
+    def predict_proba(self, X: Any, controls: Any = None) -> Any:
+        """A classifier's probabilities, of shape (n, classes)."""
+        return answer_like(self._link.probabilities(self._output(X, controls)), X, controls)
+
+    def _output(self, X: Any, controls: Any) -> Tensor:
         tracked = any(tensor.requires_grad for tensor in given_tensors(X, controls))
         with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
             design = read_design(X, controls, self.schemas)
-            prediction = torch.cat([self.model(rows) for rows in design.split(chunk_rows(16, design.device))])
-        if not prediction.isfinite().all():
-            row = int((~prediction.isfinite()).nonzero()[0])
+            step = chunk_rows(max(16, design.shape[1] // 8), design.device)
+            output = torch.cat([self.model(rows) for rows in design.split(step)])
+        if not output.isfinite().all():
+            row = int((~output.isfinite()).nonzero()[0, 0])
             raise ValueError(f"The model returns NaN or infinity for row {row} of X; it is not defined there.")
-        return answer_like(prediction, X, controls)
+        return output
+
+    def _settings(self) -> tuple[Mapping[str, Schema], Table | None]:
+        return self.schemas, self._typical
+
+    def _differences(self, before: Tensor, after: Tensor, alpha: float, average: bool) -> Effect:
+        if isinstance(self.model, Encoded):
+            with torch.no_grad():
+                before, after = self.model.encode(before), self.model.encode(after)
+        return self._causal.differences(before, after, alpha, average)
+
+    @cached_property
+    def _causal(self) -> CausalFunction:
+        if self.goal != "causal":
+            raise ValueError('This fit is for prediction, so it has no effects. Use Trainer(goal="causal").')
+        if self.status in ("rejected", "interrupted") or self.p_value < min(self.alpha, CLEAR_LEVEL):
+            raise ValueError(f"This fit has no effects to give. {self.conclusion}")
+        if self._rows.rows is None:
+            raise ValueError(
+                "Effects need a residual of y minus the prediction, and the training rows, which a stored fit "
+                "lacks. Ask for one effect before storing it, or subtract two predictions for the estimate alone."
+            )
+        model = self.model.model if isinstance(self.model, Encoded) else self.model
+        return CausalFunction(model, self.plan, self.prior, self._rows.rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return on_host(vars(self))
 
     @property
     def conclusion(self) -> str:

@@ -35,13 +35,20 @@ class Holdout:
         self.solver, self.report = solver, report
         noise, trials = self.training.loss_of_constant, []
         for decay in (decays[0], *decays):  # a decay is weighed against the noise, which the first fit only measures
-            objective = Objective(self.training, noise, Prior.of(self.training, decay))
+            objective = Objective(self.training, problem.loss.reference(noise), Prior.of(self.training, decay))
             start, converged, _ = solver.minimise(objective, start, report)
             loss = max(self.held_out.at(start)[0], EXACT_FIT**2 * self.training.loss_of_constant)
             if not math.isfinite(loss):
                 raise ValueError("The model returns NaN or infinity for some rows. It must be defined on all of X.")
             overfits = INFLATION * self.training.at(start)[0] < loss
-            trials.append((loss, decay, overfits, Solution(start, converged, replace(objective, reference=loss))))
+            trials.append(
+                (
+                    loss,
+                    decay,
+                    overfits,
+                    Solution(start, converged, replace(objective, reference=problem.loss.reference(loss))),
+                )
+            )
             if loss > noise and decay > decays[0] and not overfits:
                 break  # more decay would only do harm
             noise = min(noise, loss)
@@ -64,7 +71,7 @@ class Holdout:
         judge = self.held_out.take(distances <= distances.sort().values[int(0.97 * len(distances))])
         honest = [fit for fit in path.candidates if checks.inflation(path, fit, alpha).passed]
         with torch.no_grad():
-            p_values = [judge.bind(path.penalty).test_vector(judge.at(fit.point)[1]).p_value for fit in honest]
+            p_values = [judge.bind_residual(path.penalty).test_vector(judge.at(fit.point)[1]).p_value for fit in honest]
         # New rows also show the error of estimation, so some dependence remains in an honest fit. It fails
         # only if that is clear, and either a quarter of the ordinary fit's (in log p) or overwhelming.
         level, best = max(1e-8, min(alpha / 10, p_values[0] ** 0.25)), max(p_values)

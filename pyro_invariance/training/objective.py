@@ -58,14 +58,13 @@ class Objective:
 
     def without_prior(self, rows: Tensor | None = None) -> Tensor:
         problem, (plain, penalised, allowed, _) = self.problem, self.shares
-        pair = problem.predict(rows)
-        value = plain / self.reference * problem.mean_loss(*pair)
+        predicted = problem.predict(rows)
+        value = plain / self.reference * problem.mean_loss(*predicted)
         if self.penalty is None or not self.weight:
             return value
-        residual, bound = problem.loss.residual(*pair), problem.bind(self.penalty)
-        value = value + penalised / self.unit * (bound if rows is None else bound.for_minibatches()).value(
-            residual, rows
-        )
+        residual, bound = problem.loss.residual(*predicted), problem.bind_residual(self.penalty)
+        penalty = (bound if rows is None else bound.for_minibatches()).value(residual, rows)
+        value = value + penalised * (penalty / self.unit + problem.loss.miscalibration(*predicted))
         return value if self.allowance is None else value + allowed * self.allowance.loss(residual / problem.spread)
 
     def value(self, rows: Tensor | None = None) -> Tensor:

@@ -12,7 +12,7 @@ from pyro_invariance.penalties.base import Penalty
 from pyro_invariance.stats.weight_search import edge_of_acceptance
 from pyro_invariance.training.constants import EXACT_FIT, WEIGHT_FACTOR
 from pyro_invariance.training.objective import Objective
-from pyro_invariance.training.solvers import FullBatch, Report, Solution, Solver
+from pyro_invariance.training.solvers import Report, Solution, Solver
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Path:
 
     def __init__(self, ordinary: Solution, penalty: Penalty, solver: Solver, report: Report) -> None:
         self.problem, self.penalty, self.solver, self.report = ordinary.objective.problem, penalty, solver, report
-        self.bound = self.problem.bind(penalty)
+        self.bound = self.problem.bind_residual(penalty)
         with torch.no_grad():
             unit = len(self.problem) * self.bound.unit(self.problem.at(ordinary.point)[1])
         self.objective: Objective = replace(ordinary.objective, penalty=penalty, unit=unit)
@@ -76,7 +76,7 @@ class Path:
             best = fit if fit.p_value >= alpha else best
             return fit.p_value
 
-        is_precise = isinstance(self.solver, FullBatch) and not self.problem.is_network
+        is_precise = self.solver.is_exact and not self.problem.is_network
         tolerance, steps = (1e-4, 20) if is_precise else (1.0, 4)
         bracket = [(1 / (1 + fit.weight), fit.p_value) for fit in (rejected, accepted)]
         edge_of_acceptance(p_value, *bracket, alpha=alpha, tolerance=tolerance, steps=steps)

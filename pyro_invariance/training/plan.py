@@ -10,8 +10,15 @@ import torch
 
 from pyro_invariance.inputs.table import listed
 from pyro_invariance.penalties.base import Penalty
+from pyro_invariance.penalties.kernel_moment import KernelMomentPenalty
 from pyro_invariance.report.summary import Report, Summary, summarise
-from pyro_invariance.training.constants import FEW_PARAMETERS, MOST_PARAMETERS, MOST_TIES
+from pyro_invariance.training.constants import (
+    CLASSIFIER_ROWS,
+    FEW_PARAMETERS,
+    MOST_ENVIRONMENTS,
+    MOST_PARAMETERS,
+    MOST_TIES,
+)
 from pyro_invariance.training.moved import Moved
 from pyro_invariance.training.problem import CONDITIONAL_MEAN, INDEPENDENCE, Problem
 from pyro_invariance.training.solvers import FullBatch, Solver, Stepwise
@@ -20,6 +27,7 @@ if TYPE_CHECKING:
     from pyro_invariance.training.trainer import Trainer
 
 EVIDENCE, HELD_OUT_LOSS = "evidence", "held-out loss"
+_IN_EVERY_ENVIRONMENT = KernelMomentPenalty(kernel="discrete")
 
 
 class Choice(NamedTuple):
@@ -72,13 +80,14 @@ class Plan:
 
     @classmethod
     def of(cls, settings: Trainer, problem: Problem, goal: str) -> Plan:
-        n, choices = len(problem), {"loss": Choice(problem.loss.name, "the residual is y minus the prediction")}
+        n, choices = len(problem), {"loss": Choice(problem.loss.name, f"the residual is {problem.loss.residual_name}")}
         if problem.is_network and n < 28:
             raise ValueError(f"Too few rows: a network needs at least 28, but got {n}. Use a linear model.")
         penalty, choices["penalty"] = _penalty(settings, problem)
         problem.bind(penalty)  # bad instruments are refused before any training
         width = len(problem.rows.predictors.sample.schema.design_names)
         is_asked = penalty.invariance and settings.weight != 0 and width <= MOST_PARAMETERS
+        is_asked = is_asked and (problem.loss.is_additive or goal == "causal")
         moved = Moved.of(problem.rows, problem.held.rows) if is_asked else None
         choices["allowance"] = _allowance(settings, problem, penalty, moved)
         has_allowance = choices["allowance"].choice == "on"
@@ -86,7 +95,8 @@ class Plan:
         decay, choices["prior"] = _decay(settings, problem, solver)
         least, most, choices["weight"] = _weights(problem, penalty, goal, has_allowance)
         weight = None if isinstance(settings.weight, str) else float(settings.weight)
-        averages = bool(goal == "causal" and moved and problem.tangents and not (problem.is_flexible or problem.pilot))
+        is_causal = goal == "causal" and problem.loss.is_additive
+        averages = bool(is_causal and moved and problem.tangents and not (problem.is_flexible or problem.pilot))
         choices["estimate"] = (
             Choice("mean of the quasi-posterior", "few parameters can be weakly identified, with several minima")
             if averages
@@ -100,6 +110,13 @@ class Plan:
         """Whether an ordinary fit that passes is the answer. Without a moved predictor, any other only adds noise."""
         return self.goal == "prediction" or (self.moved is not None and not len(self.moved.columns))
 
+    @property
+    def has_mixes(self) -> bool:
+        """Whether some mixes of the moved predictors may be unmoved, and so free to predict."""
+        return bool(
+            self.goal == "prediction" and self.moved and len(self.moved.columns) > 1 and not self.moved.reduction
+        )
+
     def noting(self, part: str, choice: str, reason: str) -> Plan:
         return replace(self, table=self.table.noting(part, choice, reason))
 
@@ -107,8 +124,14 @@ class Plan:
 def _penalty(settings: Trainer, problem: Problem) -> tuple[Penalty, Choice]:
     if settings.penalty is not None:
         return settings.penalty, Choice(type(settings.penalty).__name__, "given")
-    counts, n = problem.held.response.unique(return_counts=True)[1], len(problem.held)
-    if (ties := float((counts * (counts - 1)).sum()) / (n * (n - 1))) > MOST_TIES:
+    instruments = problem.held.rows.instruments.sample.values
+    if problem.loss.takes_labels and instruments.shape[1] == 1 and len(instruments.unique()) <= MOST_ENVIRONMENTS:
+        return _IN_EVERY_ENVIRONMENT, Choice("KernelMomentPenalty", "each value of the instrument is an environment")
+    if not problem.loss.is_additive:
+        return CONDITIONAL_MEAN, Choice("KernelMomentPenalty", "the spread of this residual follows the prediction")
+    n = len(problem.held)
+    counts = [column.unique(return_counts=True)[1] for column in problem.held.response.reshape(n, -1).T]
+    if (ties := max(float((count * (count - 1)).sum()) for count in counts) / (n * (n - 1))) > MOST_TIES:
         reason = f"{ties:.0%} of all pairs of rows tie in y, so its noise cannot be independent of the instruments"
         return CONDITIONAL_MEAN, Choice("KernelMomentPenalty", reason)
     return INDEPENDENCE, Choice("HSICPenalty", "independence, unless the checks speak against it")
@@ -145,6 +168,9 @@ def _weights(problem: Problem, penalty: Penalty, goal: str, has_allowance: bool)
         return most, most, Choice("auto", "the loss only breaks ties")
     if penalty.invariance is None:
         return 0.0, most, Choice("auto", "the least that the test accepts")
+    if problem.loss.takes_labels:
+        reason = f"the least that the test accepts, if the loss counts for at most {CLASSIFIER_ROWS} rows"
+        return min(most, len(problem) / CLASSIFIER_ROWS), most, Choice("auto", reason)
     # The edge of a lenient test is a poor estimate. At this weight both bias and noise vanish as n grows.
     reason = "the least that the test accepts, if the loss counts for at most sqrt(n) rows"
     return min(most, len(problem) ** 0.5), most, Choice("auto", reason)
@@ -164,6 +190,6 @@ def _decay(settings: Trainer, problem: Problem, solver: Solver) -> tuple[float |
         return float(settings.weight_decay), Choice(f"weight decay {settings.weight_decay:.3g}", "given")
     if not problem.is_network:
         return 0.0, Choice("none", "the function has few parameters, or is linear in them")
-    if isinstance(solver, FullBatch) and problem.tangents and problem.loss.is_squared:
+    if solver.is_exact and problem.tangents and problem.loss.is_squared:
         return EVIDENCE, Choice("a variance for each input and layer", "by the marginal likelihood")
     return HELD_OUT_LOSS, Choice("weight decay", "by the loss on a held-out quarter of the rows")

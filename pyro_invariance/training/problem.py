@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.streams import Streams
 from pyro_invariance.penalties.base import BoundPenalty, Penalty
+from pyro_invariance.penalties.columns import BoundColumns
 from pyro_invariance.penalties.hsic import HSICPenalty
 from pyro_invariance.penalties.kernel_moment import KernelMomentPenalty
 from pyro_invariance.rows.lazy import collect, n_rows, rowwise
-from pyro_invariance.rows.shards import Shards
+from pyro_invariance.rows.shards import ALONE, Shards
 from pyro_invariance.training.constants import FEW_PARAMETERS
 from pyro_invariance.training.losses import Loss
 from pyro_invariance.training.tangents import Tangents
@@ -110,45 +111,59 @@ class Problem:
 
     @cached_property
     def spread(self) -> float:
-        return self.shards.std(self.response)
+        """The unit of the residual."""
+        return self.shards.std(self.response) if self.loss.is_plain and self.loss.is_additive else 1.0
 
     def bind(self, penalty: Penalty) -> Any:
         return bind_once(penalty, self.rows)
 
+    def bind_residual(self, penalty: Penalty) -> BoundPenalty:
+        """The penalty of this loss's residual, however many columns that has."""
+        return self.bind(penalty) if self.loss.is_plain else BoundColumns(self.bind(penalty))
+
     def take(self, rows: Tensor) -> Problem:
         return replace(self, inputs=self.inputs[rows], rows=self.rows.take(rows))
 
-    def predict(self, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The prediction and the response, on all rows or a minibatch."""
-        inputs, response = (self.inputs, self.response) if rows is None else (self.inputs[rows], self.response[rows])
-        prediction = collect(self.function, inputs, self.parameters.tensors)
-        return prediction + self.shards.mean(response - prediction) if self.free_intercept else prediction, response
+    def predict(self, rows: Tensor | None = None) -> tuple[Tensor, Tensor, Shards]:
+        """The prediction and the response, and how they are spread. Every process gets the whole of a minibatch."""
+        if rows is None:
+            prediction = collect(self.function, self.inputs, self.parameters.tensors)
+            response, shards = self.response, self.shards
+        else:
+            prediction, response = map(self.shards.joined, (self.function(self.inputs[rows]), self.response[rows]))
+            shards = ALONE
+        return prediction + shards.mean(response - prediction) if self.free_intercept else prediction, response, shards
 
     def intercept(self) -> Tensor:
         with torch.no_grad():
             return self.shards.mean(self.response - collect(self.function, self.inputs))
 
-    def mean_loss(self, prediction: Tensor, response: Tensor) -> Tensor:
-        return self.shards.sum(self.loss(prediction, response) * len(response)) / self.shards.n_rows(response)
+    def mean_loss(self, prediction: Tensor, response: Tensor, shards: Shards) -> Tensor:
+        return shards.sum(self.loss(prediction, response) * len(response)) / shards.n_rows(response)
 
     def at(self, point: Tensor) -> tuple[float, Tensor]:
         """Put these parameters in place, and give their loss and residual."""
         self.parameters.write(point)
         with torch.no_grad():
-            pair = self.predict()
-            return float(self.mean_loss(*pair)), self.loss.residual(*pair)
+            predicted = self.predict()
+            return float(self.mean_loss(*predicted)), self.loss.residual(*predicted)
 
     @cached_property
     def loss_of_constant(self) -> float:
         """The unit in which users' weights measure the loss: the response's variance, by default."""
         with torch.no_grad():
-            loss = float(self.mean_loss(self.shards.mean(self.response).expand_as(self.response), self.response))
+            constant = self.loss.constant(self.response, self.shards)
+            loss = float(
+                self.mean_loss(constant.expand(len(self.response), *constant.shape), self.response, self.shards)
+            )
         if not 0 < loss < float("inf"):
             raise ValueError(f"loss must be positive and finite, but is {loss} for a constant prediction.")
         return loss
 
     @cached_property
     def tangents(self) -> Tangents | None:
+        if self.loss.outputs > 1:
+            return None
         return Tangents.of(self.function, self.parameters.tensors, self.modules, self.held.inputs[:64])
 
     @cached_property
@@ -173,7 +188,7 @@ class Problem:
     def is_flexible(self) -> bool:
         """Whether the function has much more freedom than a linear one."""
         width = sum(len(stream.sample.schema.design_names) for stream in self.rows.regressors)
-        return self.is_network or len(self.parameters) > width + FEW_PARAMETERS / 2
+        return self.is_network or len(self.parameters) > self.loss.outputs * (width + FEW_PARAMETERS / 2)
 
 
 def bind_once(penalty: Penalty, rows: Streams) -> BoundPenalty:

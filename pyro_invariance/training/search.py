@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -45,19 +44,28 @@ def priced(outcome: Outcome) -> Outcome:
     path, chosen = outcome.path, outcome.chosen
     held, price = path.problem.held, None
     if outcome.plan.goal == "prediction":
-        residuals = torch.stack([held.at(fit.point)[1] for fit in (chosen, path.ordinary)], 1)
-        losses = chosen.loss, path.ordinary.loss, path.problem.loss_of_constant
-        is_priced = chosen.weight and held.loss.is_squared
-        price = Price.of(losses, *(exposure(residuals, held.rows.instruments) if is_priced else (0.0, 0.0)))
+        exposures = [0.0, 0.0]
+        if chosen.weight and held.loss.is_squared:
+            residuals = torch.stack([held.at(fit.point)[1] for fit in (chosen, path.ordinary)], 1)
+            exposures = exposure(residuals, held.rows.instruments)
+        price = Price.of((chosen.loss, path.ordinary.loss, path.problem.loss_of_constant), *exposures)
     path.problem.parameters.write(chosen.point)
     return replace(outcome, price=price)
+
+
+def rechecked(outcome: Outcome) -> Outcome:
+    """For a fit that has moved on since the search, and was not aimed at the test of these rows."""
+    if outcome.status.endswith("invariant") and outcome.chosen.p_value < min(outcome.plan.alpha, CLEAR_LEVEL):
+        failed = checks.invariance(outcome.path, outcome.chosen, outcome.plan.alpha)
+        return replace(outcome, status="rejected", checks=(*outcome.checks, failed))
+    return outcome
 
 
 class Search:
     """One run of a plan: the ordinary fit, then the conditional-mean fit, then the fit under independence."""
 
-    def __init__(self, problem: Problem, plan: Plan, tick: Callable[[], object], seed: int) -> None:
-        self.problem, self.plan, self.tick, self.seed = problem, plan, tick, seed
+    def __init__(self, problem: Problem, plan: Plan, seed: int) -> None:
+        self.problem, self.plan, self.seed = problem, plan, seed
         self.initial = self.latest = problem.parameters.read()
         self.holdout: Holdout | None = None
         self.path: Path | None = None
@@ -78,7 +86,6 @@ class Search:
 
     def _report(self, point: Tensor) -> None:
         self.latest = point
-        self.tick()
 
     def _new_path(self, ordinary: Solution, penalty: Penalty) -> Path:
         self.path = Path(ordinary, penalty, self.plan.solver, self._report)
@@ -118,7 +125,7 @@ class Search:
         else:
             objective = Objective(held, held.loss_of_constant, Prior.of(held, float(plan.decay)))
             point = plan.solver.minimise(objective, self.initial, self._report).point
-            reference = max(held.at(point)[0], EXACT_FIT**2 * held.loss_of_constant)
+            reference = held.loss.reference(max(held.at(point)[0], EXACT_FIT**2 * held.loss_of_constant))
             rough = Solution(point, True, replace(objective, reference=reference))
         # Training amplifies differences in rounding, so all processes take the first one's results.
         point, reference, prior = problem.shards.first((rough.point, rough.objective.reference, rough.objective.prior))
@@ -165,14 +172,14 @@ class Search:
         """The fit at the least weight. On the held rows, it also settles the allowance and the prior beside it."""
         plan, problem, held, point = self.plan, self.problem, self.problem.held, path.ordinary.point
         if plan.moved is None or not plan.has_allowance:
-            return path.climb(path.ordinary, plan.least) if problem.is_network else path.fit(plan.least, point)
+            is_convex = problem.loss.is_additive and not problem.is_network
+            return path.fit(plan.least, point) if is_convex else path.climb(path.ordinary, plan.least)
         prior = path.objective.prior
         if prior.is_input.any() and prior.is_off[prior.is_input].all():
             # The confounding can hide a curve. A network that has become a line cannot grow one, so it starts anew.
             held.parameters.write(point := self.initial)
             prior = Prior.of(held, None)
-        has_mixes = plan.goal == "prediction" and len(plan.moved.columns) > 1 and not plan.moved.reduction
-        held_mixes, mixes = invariant_mixes(problem, path.ordinary.point) if has_mixes else (None, None)
+        held_mixes, mixes = invariant_mixes(problem, path.ordinary.point) if plan.has_mixes else (None, None)
         allowance = Allowance.of(held, plan.moved, path.objective.reference / held.loss_of_constant).without(held_mixes)
         if held.tangents is None:
             allowance = _settled_without_tangents(allowance, held, point)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +49,7 @@ class FullBatch:
     """
 
     epochs: int | None
+    is_exact = True
 
     def minimise(self, objective: Objective, start: Tensor, report: Report, tune: bool = False) -> Solution:
         """With ``tune``, the evidence sets the objective's variances between rounds."""
@@ -143,6 +144,7 @@ class Stepwise:
     lr: float | None
     epochs: int | None
     batch_size: int | None
+    is_exact = False
 
     def minimise(self, objective: Objective, start: Tensor, report: Report, tune: bool = False) -> Solution:
         parameters = objective.problem.parameters
@@ -183,9 +185,14 @@ class Stepwise:
         return (self.optimizer or torch.optim.Adam)(tensors, **options)
 
     def _batches(self, objective: Objective) -> list[Tensor | None]:
-        n, device = len(objective.problem), objective.problem.response.device
+        """Of this process's rows. All processes have equally many."""
+        n, response = len(objective.problem), objective.problem.response
         count = n // (self.batch_size or n)
-        return [None] if count <= 1 else list(torch.randperm(n, device="cpu").to(device).tensor_split(count))
+        return (
+            [None]
+            if count <= 1
+            else list(torch.randperm(len(response), device="cpu").to(response.device).tensor_split(count))
+        )
 
 
 def _backward(objective: Objective, rows: Tensor | None) -> Tensor:
@@ -209,4 +216,12 @@ def _dropout_on(problem: Problem, minibatches: bool) -> Iterator[None]:
         problem.function.eval()
 
 
-Solver = FullBatch | Stepwise
+class Solver(Protocol):
+    @property
+    def epochs(self) -> int | None: ...
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it finds a minimum to rounding, where the function allows that."""
+
+    def minimise(self, objective: Objective, start: Tensor, report: Report, tune: bool = False) -> Solution: ...

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -12,25 +15,27 @@ from torch import Tensor, nn
 
 from pyro_invariance.inputs.containers import column_names
 from pyro_invariance.inputs.dataset import Dataset, require_no_identifier
-from pyro_invariance.inputs.labels import read_clusters
-from pyro_invariance.inputs.seeding import resolve_seed, seeded
+from pyro_invariance.inputs.labels import class_numbers, read_clusters, read_label_column
+from pyro_invariance.inputs.loader import blocks_of, sample_of
+from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, as_names, require_choice, require_count, require_number
-from pyro_invariance.inputs.streams import working_sample
-from pyro_invariance.penalties.base import Penalty
+from pyro_invariance.inputs.streams import MOST_HELD_ROWS, working_sample
+from pyro_invariance.penalties.base import Penalty, require_fixed
 from pyro_invariance.report.progress import progress_line
 from pyro_invariance.rows.shards import Shards
 from pyro_invariance.scm.model import SCM, require_bare, require_scm
 from pyro_invariance.scm.parameters import named_values, restored_on_failure
 from pyro_invariance.training.effects.causal import parameter_root
 from pyro_invariance.training.fit import Fit
-from pyro_invariance.training.losses import LossFunction, require_loss, resolve_loss
+from pyro_invariance.training.losses import Loss, LossFunction, named, require_loss, resolve_loss, takes_labels
 from pyro_invariance.training.mechanism import mechanism_of, require_roles
-from pyro_invariance.training.plan import Plan
+from pyro_invariance.training.monitor import Monitor, TrainingStep
 from pyro_invariance.training.problem import Parameters, Problem
 from pyro_invariance.training.raw_units import Scaling, standardised_layers
-from pyro_invariance.training.regressor import Regressor
-from pyro_invariance.training.search import Outcome, Search, priced
-from pyro_invariance.training.validation import environments_of, validated
+from pyro_invariance.training.responses import numeric_response
+from pyro_invariance.training.running import run
+from pyro_invariance.training.setup import Setup
+from pyro_invariance.training.streaming import require_like_sample
 from pyro_invariance.training.whole.learning import Held
 from pyro_invariance.training.whole.workflow import fit_model
 
@@ -58,8 +63,11 @@ class Trainer:
         Where to train; by default where the data is.
     seed : int or None
         Decides held-out rows, minibatches and dropout.
-    loss : "squared" or a function of (prediction, response)
-        A non-negative loss per row, or its mean.
+    loss : "squared", "logistic", "multinomial", "poisson", or a function of (prediction, response)
+        Under the last three the network gives log odds, logits or a log mean. A function returns a non-negative loss
+        per row, or its mean.
+    residual : function of (prediction, response), optional
+        What must be invariant, in place of the loss's own residual: a number or a vector for each row.
     allowance : "auto" or bool
         Whether to add a squared error that forgives smooth confounding, which shows the detail that the penalty
         barely sees. "auto" adds it where it can apply and help.
@@ -76,6 +84,10 @@ class Trainer:
         What to do with rows that have missing or infinite values.
     progress : bool
         Show a progress line once a fit has taken a few seconds.
+    callbacks : list of functions
+        Each gets a :class:`TrainingStep` after every epoch.
+    checkpoint : path, optional
+        The search is written there as it goes. The same call resumes from it.
     process_group : torch.distributed.ProcessGroup, optional
         Each process passes its own rows, and all get the fit to their union, from the first one's network and seed.
 
@@ -97,6 +109,7 @@ class Trainer:
     seed: int | None = 0
     _: KW_ONLY
     loss: str | LossFunction | None = "squared"
+    residual: LossFunction | None = None
     allowance: bool | str = "auto"
     optimizer: Callable[..., torch.optim.Optimizer] | None = None
     lr: float | None = None
@@ -106,6 +119,8 @@ class Trainer:
     standardize: bool = True
     missing: str = "raise"
     progress: bool = True
+    callbacks: Sequence[Callable[[TrainingStep], object]] = ()
+    checkpoint: str | os.PathLike[str] | None = None
     process_group: Any = None
     survives_interrupt: ClassVar[bool] = True
 
@@ -124,67 +139,106 @@ class Trainer:
             require_count("epochs", self.epochs)
         if self.batch_size is not None:
             require_count("batch_size", self.batch_size, least=4)
-        require_loss(self.loss)
+        require_loss(self.loss, self.residual)
+        if not (isinstance(self.callbacks, Sequence) and all(map(callable, self.callbacks))):
+            raise ValueError(f"callbacks must be a list of functions of one TrainingStep, but got {self.callbacks!r}.")
         require_choice("allowance", self.allowance, ("auto", True, False))
         if not (self.optimizer is None or callable(self.optimizer)):
             raise ValueError(
                 "optimizer must be a class or a function of the parameters, such as torch.optim.SGD, "
                 "since each weight gets a fresh one."
             )
-        if self.process_group is not None and (self.batch_size or not (self.penalty is None or self.penalty.has_sums)):
+        if self.process_group is not None and not (self.penalty is None or self.penalty.has_sums):
             raise ValueError(
-                "process_group needs sums over all rows: leave out batch_size, and give a penalty of your own the "
-                "methods sums and from_sums."
+                "process_group needs sums over all rows: give your penalty the methods sums and from_sums."
             )
 
     def fit(
-        self, network: nn.Module, X: Any, y: Any, instruments: Any, controls: Any = None, *, clusters: Any = None
+        self,
+        network: nn.Module,
+        X: Any,
+        y: Any = None,
+        instruments: Any = None,
+        controls: Any = None,
+        *,
+        clusters: Any = None,
     ) -> Fit:
-        """Train a copy of ``network``, which maps X's columns and then the controls to one number per row.
+        """Train a copy of ``network``, which maps rows of X to a number, or to one for each class or column of y.
 
-        Rows with the same label in ``clusters``, such as repeated measurements, may depend on each other.
+        Parameters
+        ----------
+        X : table, array or tensor; or a DataLoader alone
+            Images, sequences and token ids keep their shape and type. A loader gives batches of
+            ``(x, y, instruments)``, or those and the controls, and may be too large for memory.
+        controls : optional
+            They follow X's columns. Beside shaped rows they are added linearly, unless ``forward`` takes them as a
+            second argument.
+        clusters : labels, optional
+            Rows with the same label, such as repeated measurements, may depend on each other.
         """
         with Shards(self.process_group).failing_together():
-            data = self.read(X, y, instruments, controls, clusters, self.device)
-            return self.fit_dataset(network, data, working_sample(data))
+            if y is None and instruments is None:
+                if controls is not None or clusters is not None:
+                    raise ValueError("A loader's batches hold its controls, and it takes no clusters. Leave those out.")
+                return self._fit_loader(network, X)
+            return self.fit_dataset(network, self.read(X, y, instruments, controls, clusters, self.device))
 
     def read(self, X: Any, y: Any, instruments: Any, controls: Any, clusters: Any, device: Device) -> Dataset:
-        settings = {"missing": self.missing, "device": device, "group": self.process_group}
+        require_fixed(instruments)
+        y, reader = (read_label_column(y, "y"), class_numbers) if takes_labels(self.loss) else (y, numeric_response)
+        settings = {"missing": self.missing, "device": device, "group": self.process_group, "read_response": reader}
         data = Dataset.read(X, y, instruments, controls, clusters=read_clusters(clusters), **settings)
         if data.controls is not None:
             require_no_identifier(data.controls, data.shards)
         return data
 
+    def _loss(self, sample: Dataset, goal: str) -> Loss:
+        return resolve_loss(self.loss, sample.response, goal, self.residual, len(sample.classes or ()))
+
     def fit_dataset(
         self,
         network: nn.Module,
         data: Dataset,
-        sample: Dataset,
         features: Callable[[Tensor], Tensor] = lambda rows: rows,
+        blocks: tuple[Callable[[], Iterable[Dataset]], int] | None = None,
     ) -> Fit:
-        """:meth:`fit`, for estimators that have read their data already. The network takes ``features`` of it."""
-        seed = data.shards.first(resolve_seed(self.seed))
+        """:meth:`fit`, for rows that have been read. The network takes ``features`` of them.
+
+        If they are a sample of a loader, ``blocks`` gives all its rows, and their number.
+        """
+        seed, goal = data.shards.first(resolve_seed(self.seed)), self.goal or "prediction"
         with torch.enable_grad():
-            design = features(sample.design())
-            with seeded(seed):
-                loss = resolve_loss(self.loss, sample.response)
-                model = Regressor(network, design, sample, self.standardize, not loss.is_squared)
-            data.shards.share([*model.parameters(), *model.buffers()])
-            model.set_batch_norm(design)
-            problem = Problem.of(
-                data,
-                sample,
-                lambda rows: model.prepare(features(rows)),
-                function=model.head,
-                parameters=Parameters([tensor for tensor in model.parameters() if tensor.requires_grad]),
-                modules=list(model.modules()),
-                loss=loss,
-                free_intercept=loss.is_squared,
-            )
-            outcome = self._search(problem, self.goal or "prediction", seed)
-            if loss.is_squared:
-                model.intercept += problem.intercept()
-        return Fit.of(model, model.state_of_network(design), outcome, data)
+            setup = Setup.of(network, data, features, partial(self._loss, goal=goal), self.standardize, seed)
+
+            def problems(loss: Loss) -> Iterator[Problem]:
+                return (setup.problem_of(block, loss) for block in (blocks[0]() if blocks else ()))
+
+            outcome = run(self, setup.problem, goal, seed, blocks and (problems, blocks[1]))
+            if setup.problem.free_intercept:
+                setup.regressor.intercept += setup.problem.intercept()
+        fit = Fit.of(*setup.finished(), outcome, data, setup.sample)
+        return replace(fit, n_rows=blocks[1]) if blocks else fit
+
+    def _fit_loader(self, network: nn.Module, loader: Any) -> Fit:
+        shards = Shards(self.process_group)
+        most = MOST_HELD_ROWS // len(shards.gather(None))
+        sample, count = sample_of(loader, most, resolve_seed(self.seed))
+
+        def read(batch: list[Tensor]) -> Dataset:
+            X, y, instruments, controls = (*batch, None)[:4]
+            return self.read(X, y, instruments, controls, None, self.device)
+
+        def blocks() -> Iterator[Dataset]:
+            for block in chain(blocks_of(loader, most), [None]):
+                # All processes stop together. The last few rows are too few for a block.
+                if not all(shards.gather(block is not None and 4 * len(block[0]) >= len(sample[0]))):
+                    return
+                require_like_sample(block, sample)  # type: ignore[arg-type]
+                if (rows := read(block)).classes == data.classes:  # type: ignore[arg-type]
+                    yield rows
+
+        data, total = read(sample), sum(shards.gather(count))
+        return self.fit_dataset(network, data, blocks=(blocks, total) if total > data.n + data.dropped else None)
 
     def fit_scm(
         self,
@@ -223,20 +277,27 @@ class Trainer:
         with shards.failing_together(), torch.enable_grad():
             require_scm(scm)
             require_roles(scm, self.device, response, instruments, controls, rest)
+            if isinstance(loss := named(self.loss), str) and loss != "squared":
+                raise ValueError(
+                    f"In a Pyro model the site's distribution takes the place of loss={loss!r}. Leave out the loss; "
+                    "and the response too, if a hidden cause acts inside the link."
+                )
             shards.share(scm.program.tensors())
             seed = shards.first(resolve_seed(self.seed))
             if response is not None and rest is None:
                 return self._fit_response(scm, data, response, instruments, controls, labels, seed)[0]
             require_bare(scm, "fit_scm")
-            if self.process_group is not None:
-                raise ValueError("A whole model is learnt in one process. Leave out process_group.")
+            if self.process_group is not None or self.checkpoint is not None:
+                raise ValueError(
+                    "A whole model is learnt in one go and one process. Leave out process_group and checkpoint."
+                )
             with restored_on_failure(scm.program):
                 first = None
                 if response is not None:
                     fit, problem = self._fit_response(scm, data, response, instruments, controls, labels, seed)
                     first = fit, Held(problem.parameters, parameter_root(problem.held, fit.plan, fit.prior))
                 with progress_line("Learning the model", self.progress, unit=" epochs") as bar:
-                    return fit_model(scm, data, labels, self, seed, bar.update, first)
+                    return fit_model(scm, data, labels, self, seed, Monitor(bar, self.callbacks), first)
 
     def _fit_response(
         self, scm: SCM, data: Any, response: str, instruments: Any, controls: Any, clusters: Any, seed: int
@@ -246,7 +307,7 @@ class Trainer:
         X, a, w = ({name: data[name] for name in names} for names in (function.predictors, instruments, controls))
         rows = self.read(X, {response: data[response]}, a, w or None, clusters, scm.program.device)
         function.require_shapes(rows)
-        sample = working_sample(rows)
+        sample, goal = working_sample(rows), self.goal or "causal"
         problem = Problem.of(
             rows,
             sample,
@@ -254,41 +315,14 @@ class Trainer:
             function=function,
             parameters=Parameters(function.trained, function.is_free),
             modules=scm.program.modules,
-            loss=resolve_loss(self.loss, sample.response),
+            loss=self._loss(sample, goal),
             free_intercept=False,
         )
         is_scaled = self.standardize and problem.is_network
         with standardised_layers(problem, seed) if is_scaled else nullcontext(Scaling()) as scaling:
-            outcome = self._search(problem, self.goal or "causal", seed)
+            outcome = run(self, problem, goal, seed)
         if function.n_kept:
             reason = "they belong to the hidden parents, the noise or another equation"
             outcome = replace(outcome, plan=outcome.plan.noting("left alone", f"{function.n_kept} parameters", reason))
-        fit = Fit.of(function.frozen(), named_values(scm.program, function.trained), outcome, rows)
+        fit = Fit.of(function.frozen(), named_values(scm.program, function.trained), outcome, rows, sample)
         return replace(fit, prior=scaling.raw_prior(fit.prior, problem.parameters)), problem
-
-    def _search(self, problem: Problem, goal: str, seed: int) -> Outcome:
-        own_parts = callable(self.loss) or (self.penalty is not None and self.penalty.may_draw)
-        randomness = seeded(seed) if own_parts or self.optimizer or self.lr or self.batch_size else nullcontext()
-        with randomness, progress_line("Training", self.progress, unit=" epochs") as bar:
-            is_cv, initial = self.weight == "cv", problem.parameters.read()
-            if is_cv and goal == "causal":
-                raise ValueError('weight="cv" is for prediction. Pass goal="prediction", or leave the weight "auto".')
-            environments = environments_of(problem, is_cv) if goal == "prediction" else None
-
-            def search(rows: Problem, survive: bool = False) -> Outcome:
-                rows.parameters.write(initial)
-                return Search(rows, Plan.of(self, rows, goal), bar.update, seed).run(survive)
-
-            # An interrupt reaches each process at another step, so a group could not agree on a best model.
-            survive = self.survives_interrupt and problem.shards.group is None
-            outcome = search(problem, survive)
-            is_open = is_cv or (outcome.status != "fixed" and outcome.chosen.weight > 0)
-            if environments and is_open and outcome.status != "interrupted":
-                try:
-                    outcome = validated(outcome, environments, search, is_cv, seed)
-                except BaseException as error:
-                    if not (survive and isinstance(error, KeyboardInterrupt)):
-                        problem.parameters.write(initial)
-                        raise
-                    outcome = replace(outcome, status="interrupted")
-            return priced(outcome)

@@ -28,7 +28,9 @@ def environments_of(problem: Problem, required: bool) -> Environments | None:
     """Unless they are ``required``, only labels count, and only if they are enough to judge by."""
     rows = problem.held.rows
     table = rows.instruments.sample
-    if not (required or (len(table.schema.names) == 1 and is_labelled(table))):
+    # The check looks for a bias in the mean of one additive residual.
+    is_checked = problem.loss.is_plain and problem.loss.is_additive
+    if not (required or (is_checked and len(table.schema.names) == 1 and is_labelled(table))):
         return None
     environments = Environments.of(table, rows.predictors.sample)
     if required and len(environments) < 3:
@@ -98,4 +100,4 @@ def _residual(training: Problem, whole: Problem, held: Tensor, fit: Candidate) -
     whole.parameters.write(fit.point)
     with torch.no_grad():
         prediction = whole.function(whole.inputs[held]) + (training.intercept() if whole.free_intercept else 0)
-        return whole.loss.residual(prediction, whole.response[held])
+        return whole.loss.error(prediction, whole.response[held])

@@ -78,6 +78,20 @@ def test_pickles_work_in_a_new_process():
 
 
 @every
+def test_a_saved_fit_opens_whole(case, tmp_path):
+    model, arguments = case.fit(clone(case.model), case.arguments()), case.arguments()
+    inv.save(model, tmp_path / "fit")
+    loaded = inv.load(tmp_path / "fit")
+    np.testing.assert_allclose(case.predict(loaded, arguments), case.predict(model, arguments), atol=1e-12)
+    assert (type(loaded), loaded.summary(), vars(loaded).keys()) == (type(model), model.summary(), vars(model).keys())
+    stored, cells = (tmp_path / "fit").read_bytes(), case.table.select_dtypes(float)
+    found = cells.map(
+        lambda cell: bool(cell % 1) and (struct.pack("d", cell) in stored or repr(cell).encode() in stored)
+    )
+    assert found.sum().max() <= 3 and found.sum(axis=1).max() <= 2
+
+
+@every
 def test_a_pickle_holds_no_rows(case):
     model = case.fit(clone(case.model), case.arguments())
     if hasattr(model, "effect"):
@@ -226,7 +240,7 @@ def test_arguments_that_do_not_belong_together_are_refused(case):
             outcome(case, arguments | change)
 
 
-@cases("CausalKinetiX", "InvariantPolicy", "HSICX, network", "ShiftRobustRegressor")
+@cases("CausalKinetiX", "InvariantPolicy", "HSICX, network", "ShiftRobustRegressor", "ShiftRobustClassifier")
 def test_collinear_predictors_are_named(case):
     arguments = case.arguments()
     with pytest.raises(ValueError, match=r"collinear.*twice"):

@@ -8,6 +8,7 @@ from torch import nn
 
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.training.allowance import Allowance
+from pyro_invariance.training.layout import Layout
 from pyro_invariance.training.losses import Loss, resolve_loss
 from pyro_invariance.training.moved import Moved
 from pyro_invariance.training.objective import Objective
@@ -18,9 +19,14 @@ from pyro_invariance.training.solvers import FullBatch
 from pyro_invariance.training.tangents import Tangents
 
 
+def head_of(network, X):
+    return Head(network.double(), Layout(X.shape[1:], "joined", None), X, Loss(X[:, 0], "causal"), X[:, 0], False)
+
+
 def problem_of(network, X, y, a):
-    data, head = Dataset.read(X, y, a, None, missing="raise", device=None), Head(network.double(), 1.0, None)
-    parts = {"parameters": Parameters(list(head.parameters())), "modules": list(head.modules()), "loss": Loss()}
+    data = Dataset.read(X, y, a, None, missing="raise", device=None)
+    head, loss = head_of(network, data.design()), Loss(data.response, "causal")
+    parts = {"parameters": Parameters(list(head.parameters())), "modules": list(head.modules()), "loss": loss}
     return Problem.of(data, data, nn.Identity(), function=head, free_intercept=True, **parts)
 
 
@@ -50,7 +56,7 @@ class Awkward(nn.Module):
 
 @pytest.mark.parametrize("make", [lambda: mlp(2), Awkward])
 def test_tangents_are_the_jacobian(make):
-    function, X = Head(make().double(), 1.0, None), torch.randn(40, 2, dtype=torch.float64)
+    function = head_of(make(), X := torch.randn(40, 2, dtype=torch.float64))
     parameters = Parameters(list(function.parameters()))
     expected = torch.stack([parameters.gradient(function(row[None])[0]) for row in X], 1)
     torch.testing.assert_close(Tangents.of(function, parameters.tensors, function.modules(), X)(X), expected)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
+from torch import Tensor, nn
 
-from pyro_invariance.estimators.effects import KEPT_ROWS, EffectEstimator
+from pyro_invariance.estimators.effects import EffectEstimator
 from pyro_invariance.estimators.hsicx import inversion
 from pyro_invariance.estimators.hsicx.fitting import train
 from pyro_invariance.estimators.linear.base import position_of
@@ -27,6 +27,7 @@ from pyro_invariance.stats.linear.anderson_rubin import Intervals
 from pyro_invariance.training.constants import EXACT_FIT
 from pyro_invariance.training.effects.causal import CausalFunction
 from pyro_invariance.training.effects.posterior import holds_independence
+from pyro_invariance.training.effects.queries import KEPT_ROWS
 from pyro_invariance.training.problem import CONDITIONAL_MEAN, INDEPENDENCE, bind_once
 from pyro_invariance.training.trainer import Trainer
 
@@ -61,7 +62,8 @@ class HSICX(EffectEstimator):
     phi : "mlp", "linear", "spline", function or nn.Module
         "mlp" is a small network of X and the controls. "spline" adds up a smooth curve in each column of X, straight
         beyond its range. A function gives fixed features of an (n, d) float64 tensor in raw units. A module is
-        copied and learnt, on standardised X. Except under "mlp", the controls enter linearly.
+        copied and learnt, on standardised X; it gets images, sequences and token ids as they are.
+        Except under "mlp", the controls enter linearly.
     goal : "prediction" or "causal"
         The most predictive invariant function, or the structural function.
     invariance : "auto", "independence" or "mean"
@@ -133,8 +135,16 @@ class HSICX(EffectEstimator):
             require_choice("phi, unless a function or module,", self.phi, ("mlp", "linear", "spline"))
         require_choice("goal", self.goal, ("prediction", "causal"))
         require_choice("invariance", self.invariance, list(_PENALTIES))
-        reader = Trainer(missing=self.missing, process_group=process_group)
-        return self._fit_dataset(reader.read(X, y, instruments, controls, clusters, self.device).flattened())
+        return self._fit_dataset(self._read(X, y, instruments, controls, clusters, process_group))
+
+    def _read(self, X: Any, y: Any, instruments: Any, controls: Any, clusters: Any, group: Any = None) -> Dataset:
+        """Only a module takes rows in their own shape."""
+        data = Trainer(missing=self.missing, process_group=group).read(
+            X, y, instruments, controls, clusters, self.device
+        )
+        if data.response.ndim > 1:
+            raise ValueError("y must be one numeric column. For several, use Trainer.")
+        return data if isinstance(self.phi, nn.Module) else data.flattened()
 
     def _fit_dataset(self, data: Dataset, kind: type[Trainer] = Trainer) -> Self:
         seed = data.shards.first(resolve_seed(self.random_state, "random_state"))
@@ -220,7 +230,7 @@ class HSICX(EffectEstimator):
     def restore_rows(self, X: Any, y: Any, instruments: Any, controls: Any = None, *, clusters: Any = None) -> Self:
         """Give an unpickled model the arguments of its :meth:`fit` again, which :meth:`conf_set` and effects need."""
         check_is_fitted(self)
-        data = Trainer(missing=self.missing).read(X, y, instruments, controls, clusters, self.device).flattened()
+        data = self._read(X, y, instruments, controls, clusters)
         kept = data.sample(KEPT_ROWS)
         found = _fingerprint(kept)
         if found.shape != self._fingerprint_.shape or not np.allclose(found, self._fingerprint_, atol=0):

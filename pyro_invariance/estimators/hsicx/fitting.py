@@ -14,10 +14,12 @@ from pyro_invariance.estimators.hsicx.network import Network
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.seeding import seeded
 from pyro_invariance.inputs.streams import Streams, working_sample
+from pyro_invariance.rows.private import Private
 from pyro_invariance.scm.pyro_internals import independent_copy
 from pyro_invariance.stats.projection import require_full_rank
 from pyro_invariance.training.constants import MOST_MOVED, MOST_PARAMETERS
 from pyro_invariance.training.fit import Fit
+from pyro_invariance.training.layout import Layout
 from pyro_invariance.training.moved import Moved
 from pyro_invariance.training.trainer import Trainer
 
@@ -41,6 +43,12 @@ class Coefficients(NamedTuple):
 
 def train(phi: Any, trainer: Trainer, data: Dataset) -> tuple[Fit, Coefficients | None]:
     """A network has no coefficients."""
+    if isinstance(phi, nn.Module):
+        phi = independent_copy(phi).to(data.response.device).eval()
+        is_flat = data.predictors.schema.row_shape is None and data.predictors.cells.is_floating_point()
+        if any(parameter.requires_grad for parameter in phi.parameters()) or not is_flat:
+            return _train_features(phi, trainer, data), None
+        data.shards.share([*phi.parameters(), *phi.buffers()])
     sample = working_sample(data)
     design, names = sample.design(), data.predictors.schema.design_names
     if phi == "mlp":
@@ -48,17 +56,20 @@ def train(phi: Any, trainer: Trainer, data: Dataset) -> tuple[Fit, Coefficients 
     if phi in ("linear", "spline"):
         require_full_rank(Streams.of(data, sample).design(), data.design_names)
     if phi == "linear":
-        fit = trainer.fit_dataset(classes.linear(design), data, sample)
+        fit = trainer.fit_dataset(classes.linear(design), data)
         return fit, Coefficients.of(fit.model, 1.0, names)
-    if isinstance(phi, nn.Module):
-        phi = independent_copy(phi).to(design.device).eval()
-        if any(parameter.requires_grad for parameter in phi.parameters()):
-            with seeded(trainer.seed or 0):
-                network = classes.LearntFeatures(phi, design, len(names))
-            return trainer.fit_dataset(network, data, sample), None
-        data.shards.share([*phi.parameters(), *phi.buffers()])
     phi = classes.SplineFeatures(design[:, : len(names)]) if phi == "spline" else phi
     return _train_on_basis(phi, trainer, data, sample)
+
+
+def _train_features(phi: nn.Module, trainer: Trainer, data: Dataset) -> Fit:
+    rows = data.sample(2).predictors.design()
+    count = 0 if data.controls is None else len(data.controls.schema.design_names)
+    with seeded(trainer.seed or 0), torch.no_grad():
+        like = next(phi.parameters(), rows)
+        arguments = Layout.of(phi, rows, replace(data, controls=None)).arguments(rows.to(like.dtype))
+        network = classes.LearntFeatures(phi, classes.features_of(phi, *arguments), count)
+    return trainer.fit_dataset(network, data)
 
 
 def _train_network(trainer: Trainer, data: Dataset, sample: Dataset) -> Fit:
@@ -72,13 +83,13 @@ def _train_network(trainer: Trainer, data: Dataset, sample: Dataset) -> Fit:
         rows = Streams.of(sample, sample)
         reduction = Moved.of(rows, rows).reduction
     if reduction is None:
-        return trainer.fit_dataset(Network(sample.design(), sample.response, trainer.seed or 0), data, sample)
+        return trainer.fit_dataset(Network(sample.design(), sample.response, trainer.seed or 0), data)
     reduced = replace(data, predictors=reduction.of_table(data.predictors))
     fit = _train_network(trainer, reduced, working_sample(reduced))
     count = len(reduced.predictors.schema.names)
     plan = fit.plan.noting("inputs", f"{count} canonical variates of X", f"over {MOST_MOVED} columns are moved")
     model = nn.Sequential(classes.FixedFeatures(reduction, width), fit.model).eval()
-    return replace(fit, model=model, schemas=data.schemas, plan=plan)
+    return replace(fit, model=model, schemas=data.schemas, plan=plan, _rows=Private(None))
 
 
 def _train_on_basis(phi: Any, trainer: Trainer, data: Dataset, sample: Dataset) -> tuple[Fit, Coefficients]:
@@ -94,6 +105,8 @@ def _train_on_basis(phi: Any, trainer: Trainer, data: Dataset, sample: Dataset) 
         scales, decay = classes.basis_prior(features, sample.response)
         names = [f"phi{position}" for position in range(features.shape[1] - design.shape[1] + len(names))]
     fit = replace(trainer, weight_decay=decay).fit_dataset(
-        classes.BasisHead(scales), data, sample, torch.no_grad()(basis.forward)
+        classes.BasisHead(scales), data, torch.no_grad()(basis.forward)
     )
-    return replace(fit, model=nn.Sequential(basis, fit.model).eval()), Coefficients.of(fit.model, scales, names)
+    return replace(fit, model=nn.Sequential(basis, fit.model).eval(), _rows=Private(None)), Coefficients.of(
+        fit.model, scales, names
+    )

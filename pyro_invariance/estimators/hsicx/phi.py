@@ -41,19 +41,15 @@ def features_of(phi: Callable[[Tensor], Any], X: Tensor) -> Tensor:
 class LearntFeatures(nn.Module):
     """A linear head on a module's features of X and on the controls."""
 
-    def __init__(self, phi: nn.Module, design: Tensor, n_predictors: int) -> None:
+    def __init__(self, phi: nn.Module, example: Tensor, n_controls: int) -> None:
+        """``example`` holds the features of some rows."""
         super().__init__()
-        self.phi, self.n_predictors = phi.to(design.device).eval(), n_predictors
-        dtype = next(phi.parameters()).dtype
-        with torch.no_grad():
-            width = self._features(design[:2].to(dtype)).shape[1]
-        self.head = nn.Linear(width, 1, bias=False, dtype=dtype, device="cpu")
+        self.phi, self.has_controls = phi, n_controls > 0
+        self.head = nn.Linear(example.shape[1] + n_controls, 1, bias=False, dtype=example.dtype, device="cpu")
 
-    def _features(self, inputs: Tensor) -> Tensor:
-        return torch.cat([features_of(self.phi, inputs[:, : self.n_predictors]), inputs[:, self.n_predictors :]], 1)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.head(self._features(inputs))
+    def forward(self, X: Tensor, controls: Tensor | None = None) -> Tensor:
+        features = self.phi(X).unsqueeze(-1).flatten(1)
+        return self.head(torch.cat([features, controls], 1) if self.has_controls else features)  # type: ignore[list-item]
 
 
 class FixedFeatures(nn.Module):

@@ -20,7 +20,7 @@ from pyro_invariance.estimators.kinetics.figures import plot_trajectories
 from pyro_invariance.estimators.kinetics.guided import MIN_BUDGET
 from pyro_invariance.estimators.kinetics.law import Integrator, KineticModel, fit_models
 from pyro_invariance.estimators.kinetics.prediction import Predictor
-from pyro_invariance.estimators.kinetics.rates import Curves, refitted
+from pyro_invariance.estimators.kinetics.rates import PaddedCurves, refitted
 from pyro_invariance.estimators.kinetics.runs import read_study, replicates
 from pyro_invariance.estimators.kinetics.scoring import CRITERIA, Scorer
 from pyro_invariance.estimators.kinetics.search import LawSearch, affordable
@@ -172,7 +172,7 @@ class CausalKinetiX(Estimator):
         self._sizes = len(measured), len(runs)
 
         own_signs = np.zeros(len(best.terms)) if signs is None else signs[models[0, : len(best.terms)]].cpu().numpy()
-        trajectories = Curves.of(best, curves, species, following, scorer.design.noise.cpu().numpy())
+        trajectories = PaddedCurves.of(best, curves, species, following, scorer.design.noise.cpu().numpy())
         self.models_[0], self.std_errors_ = refitted(best, trajectories, scorer.design, own_signs)
         self.best_terms_, self.coef_ = list(best.terms), self.models_[0].coefficients
         return self

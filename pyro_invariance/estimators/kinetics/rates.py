@@ -26,7 +26,7 @@ _NUDGE = 1e-6
 
 
 @dataclass(frozen=True)
-class Curves:
+class PaddedCurves:
     """All curves side by side. A short one is padded with steps of length zero and points of weight zero."""
 
     terms: Sequence[Sequence[Function]]
@@ -47,7 +47,7 @@ class Curves:
         species: Sequence[str],
         following: Mapping[str, Function],
         noise: np.ndarray,
-    ) -> Curves:
+    ) -> PaddedCurves:
         count = max(len(runs[0].times) for runs in groups)
         parts = -(-_STEPS // (count - 1))
         measured = np.zeros(((count - 1) * parts, len(model.terms), len(groups)))
@@ -96,7 +96,7 @@ class Curves:
 class Linearised:
     """The residuals near a point, with each curve's start solved for."""
 
-    def __init__(self, curves: Curves, rates: np.ndarray, starts: np.ndarray, scales: np.ndarray) -> None:
+    def __init__(self, curves: PaddedCurves, rates: np.ndarray, starts: np.ndarray, scales: np.ndarray) -> None:
         changes = np.vstack([np.zeros((2, len(rates))), _NUDGE * np.diag(scales)])
         shifts = np.zeros((len(changes), 1))
         shifts[1] = _NUDGE * abs(curves.target).max()
@@ -115,7 +115,9 @@ class Linearised:
         return np.linalg.lstsq(sums[:-1, :-1], sums[:-1, -1], rcond=1e-12)[0]
 
 
-def refitted(model: KineticModel, curves: Curves, design: Design, signs: np.ndarray) -> tuple[KineticModel, np.ndarray]:
+def refitted(
+    model: KineticModel, curves: PaddedCurves, design: Design, signs: np.ndarray
+) -> tuple[KineticModel, np.ndarray]:
     """The model with new coefficients, and their standard errors. Those with a sign keep it."""
     rates, starts = model.coefficients, curves.target[0]
     scales = abs(rates) * ((rates != 0) | (signs == 0))  # a rate that its sign holds at zero stays there

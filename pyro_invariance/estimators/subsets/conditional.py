@@ -31,7 +31,7 @@ _MOST_INTERACTIONS = 400
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ResidualComparison:
     """How the residuals of one fit compare between the environments."""
 
     log_p_values: dict[str, float]
@@ -55,7 +55,7 @@ def require_few_environments(environments: Labels) -> None:
 
 def compare_environments(
     design: Tensor, fitted: Tensor, response: Tensor, environments: Labels, clusters: Tensor | None
-) -> Comparison:
+) -> ResidualComparison:
     """Test whether the out-of-fold residuals depend on the environment, given the design. Rows are in random order."""
     n, indicators, is_bounded = len(response), environments.indicators(), link_of(response) is not None
     features = standard_columns(torch.column_stack([fitted, design]))
@@ -95,7 +95,7 @@ def compare_environments(
         tests["spread"] = uncorrelated(freed(residual.abs() * inflation), contrasts)
 
     missed = 1 - residual.square().sum() / spare / (response - fitted).var() if residual.any() else 0
-    return Comparison(tests, overlap.cpu().numpy(), max(float(missed), 0))
+    return ResidualComparison(tests, overlap.cpu().numpy(), max(float(missed), 0))
 
 
 def _membership(design: Tensor, environments: Labels, indicators: Tensor) -> Tensor:

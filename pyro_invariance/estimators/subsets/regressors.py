@@ -11,7 +11,11 @@ from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.dummy import DummyRegressor
 from torch import Tensor
 
-from pyro_invariance.estimators.subsets.conditional import Comparison, compare_environments, require_few_environments
+from pyro_invariance.estimators.subsets.conditional import (
+    ResidualComparison,
+    compare_environments,
+    require_few_environments,
+)
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.labels import Labels, cluster_codes
 from pyro_invariance.inputs.seeding import seeded
@@ -83,7 +87,7 @@ class CrossFitting:
             raise ValueError("regressor predicts NaN or infinite values for some rows. Check that its fit converges.")
         return prediction
 
-    def compare(self, columns: Any, fitted: np.ndarray) -> Comparison:
+    def compare(self, columns: Any, fitted: np.ndarray) -> ResidualComparison:
         """Test the out-of-fold predictions from these columns."""
         design = self.tensor(self.X[:, columns])
         return compare_environments(design, self.tensor(fitted), self.tensor(self.y), self.environments, self.clusters)

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg.lapack import dtrtri
 
-from pyro_invariance.stats.linear.rows import Layout, is_well_conditioned
+from pyro_invariance.stats.linear.rows import ColumnLayout, is_well_conditioned
 from pyro_invariance.stats.projection import (
     RANK_TOLERANCE,
     require_free_instruments,
@@ -35,7 +35,7 @@ class Factorisation:
     exogenous_names: tuple[str, ...] = ()
     """The predictors that :meth:`without_exogenous` has moved among the controls."""
 
-    def __init__(self, triangle: np.ndarray, layout: Layout, n: int) -> None:
+    def __init__(self, triangle: np.ndarray, layout: ColumnLayout, n: int) -> None:
         self.triangle, self.layout, self.n, self.names = triangle, layout, n, layout.names[layout.predictors]
         columns, absorbed = np.eye(layout.width), layout.absorbed
         # Each column is judged as it was before the controls were removed.

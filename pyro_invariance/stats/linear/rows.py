@@ -75,7 +75,7 @@ class Absorbed:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnLayout:
     """Which columns hold what. The intercept, if any, is the first control."""
 
     intercept: bool
@@ -124,7 +124,7 @@ class Rows:
         if intercept:
             # The mean of a few rows, since a fit keeps this. It is exact for a column that is constant.
             self.origin[1:] = self.origin.new_tensor(rows[0] + (rows - rows[0]).mean(0))
-        self.layout = Layout(
+        self.layout = ColumnLayout(
             intercept,
             slice(0, first_instrument),
             slice(first_instrument, first_predictor),

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.stats.intervals import Effect, with_interval
+from pyro_invariance.training.constants import MOST_PARAMETERS
 from pyro_invariance.training.effects.directions import Directions
 from pyro_invariance.training.effects.posterior import by_cluster, posterior_root
 from pyro_invariance.training.losses import Loss
@@ -16,12 +17,18 @@ from pyro_invariance.training.moved import Moved
 from pyro_invariance.training.plan import PlanTable
 from pyro_invariance.training.prior import Prior
 from pyro_invariance.training.problem import Parameters, Problem
+from pyro_invariance.training.recurrences import differentiable_recurrences
 
 
 class CausalFunction:
     """A fit for the causal goal, with the normal law of its error. It keeps none of the rows."""
 
     def __init__(self, model: nn.Module, plan: PlanTable, prior: Prior, data: Dataset) -> None:
+        if (width := len(data.design_names)) > MOST_PARAMETERS:
+            raise ValueError(
+                f"Intervals cover at most {MOST_PARAMETERS:,} columns, but X has {width:,}. Subtract two predictions "
+                "for the estimate alone, or reduce X with a frozen encoder."
+            )
         self.model = model = copy.deepcopy(model)
         parameters = Parameters([tensor for tensor in model.parameters() if tensor.requires_grad])
         problem = Problem.of(
@@ -31,10 +38,10 @@ class CausalFunction:
             function=model,
             parameters=parameters,
             modules=list(model.modules()),
-            loss=Loss(),
+            loss=Loss(data.response, "causal"),
             free_intercept=True,
         )
-        with torch.enable_grad():
+        with torch.enable_grad(), differentiable_recurrences(model.modules()):
             moved = Moved.of(problem.rows, problem.rows)
             self.directions = Directions(problem, prior, moved)
             self.root = posterior_root(problem, plan, self.directions)
@@ -58,7 +65,8 @@ class CausalFunction:
             return self.model(design.to(self.root.device))
 
     def _slopes(self, design: Tensor) -> Tensor:
-        return self.directions(design.to(self.root.device)) @ self.root
+        with differentiable_recurrences(self.model.modules()):
+            return self.directions(design.to(self.root.device)) @ self.root
 
 
 def parameter_root(problem: Problem, plan: PlanTable, prior: Prior) -> Tensor:

@@ -21,7 +21,12 @@ from pyro_invariance.training.problem import Parameters
 from pyro_invariance.training.raw_units import Scaling, trained_layers
 from pyro_invariance.training.whole.likelihood import SAMPLE_ROWS, Completed, Likelihood
 from pyro_invariance.training.whole.scoring import Tick, random_starts, rough_fit, search
-from pyro_invariance.training.whole.stochastic import EnergyScore, descend_on_minibatches, minimise_energy
+from pyro_invariance.training.whole.stochastic import (
+    EnergyScore,
+    descend_on_minibatches,
+    minimise_energy,
+    with_other_signs,
+)
 from pyro_invariance.training.whole.uncertainty import Uncertainty
 
 if TYPE_CHECKING:
@@ -60,8 +65,13 @@ def shuffled(observations: Observations, seed: int) -> Observations:
     return Observations(take(values, order), None if clusters is None else clusters[order], dropped)
 
 
-def learn(joint: Joint, data: Observations, settings: Trainer, seed: int, tick: Tick, held: Held | None) -> Learnt:
-    """Leave the learnt values in the model's parameters. ``data`` is shuffled."""
+def learn(
+    joint: Joint, data: Observations, settings: Trainer, seed: int, tick: Tick, held: Held | None, anew: bool
+) -> Learnt:
+    """Leave the learnt values in the model's parameters.
+
+    ``data`` is shuffled. ``anew`` gives networks another start.
+    """
     rows = data.values
     if (n := count_rows(rows)) < FEWEST_ROWS:
         raise ValueError(f"Too few rows: learning a model needs at least {FEWEST_ROWS}, but got {n}.")
@@ -75,6 +85,8 @@ def learn(joint: Joint, data: Observations, settings: Trainer, seed: int, tick: 
     likelihood = Likelihood(joint, rows, parameters, precisions, seed, settings.batch_size)
     scaling = _scaling(likelihood) if settings.standardize and likelihood.is_network else Scaling()
     choices = {"method": _method(joint, lacking)}
+    if anew:
+        parameters.write(with_other_signs(parameters.read(), precisions > 0, seed))
     with scaling.applied():
         if energy:
             minimise_energy(energy, rows, parameters, precisions == 0, settings, seed, tick)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_invariance.inputs.seeding import derive_seed, seeded
+from pyro_invariance.inputs.seeding import derive_seed
 from pyro_invariance.inputs.settings import as_default
 from pyro_invariance.scm.joint import Joint
 from pyro_invariance.scm.observations import Values, count_rows, repeat, take
@@ -94,6 +94,12 @@ def _distances(differences: Tensor) -> Tensor:
     return ((differences.square() @ torch.ones_like(differences[0, 0])) + 1e-4) ** (_POWER / 2)
 
 
+def with_other_signs(values: Tensor, chosen: Tensor, seed: int) -> Tensor:
+    """Random signs give a network another start of the same size."""
+    signs = torch.randn(len(values), generator=torch.Generator().manual_seed(seed), device="cpu").sign()
+    return (values * signs.to(values)).where(chosen, values)
+
+
 def minimise_energy(
     energy: EnergyScore,
     rows: Values,
@@ -106,10 +112,9 @@ def minimise_energy(
     """Short runs from several starts, then a long one from the best. A network settles early on its use of noise."""
     sizes, given, trials = energy.natural_sizes(parameters, is_plain, rows), parameters.read(), []
     for number in range(_STARTS):
-        with seeded(derive_seed(seed, "start", number)):
-            # Flipping signs gives a network another start of the same size.
-            signs = torch.randn(len(given), device="cpu").sign().to(given)
-        parameters.write((given + sizes * signs / 4).where(is_plain, given * signs if number else given))
+        own_seed = derive_seed(seed, "start", number)
+        start = with_other_signs(given, ~is_plain, own_seed) if number else given
+        parameters.write(start + with_other_signs(sizes * is_plain / 4, is_plain, own_seed))
         descend_on_minibatches(energy, rows, parameters, sizes, settings, seed, tick, _TRIAL_SHARE)
         with torch.no_grad():
             trials.append(

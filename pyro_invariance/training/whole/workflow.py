@@ -18,30 +18,45 @@ from pyro_invariance.scm.parameters import named_values
 from pyro_invariance.stats.outcomes import NotIdentifiedWarning, Status
 from pyro_invariance.training.checks import IDENTIFICATION, Check
 from pyro_invariance.training.fit import WARNINGS, Fit
+from pyro_invariance.training.monitor import Monitor
 from pyro_invariance.training.plan import Choice, PlanTable
+from pyro_invariance.training.recurrences import differentiable_recurrences
 from pyro_invariance.training.whole import goodness
 from pyro_invariance.training.whole.fit import ModelFit
 from pyro_invariance.training.whole.learning import Held, learn, shuffled
 from pyro_invariance.training.whole.questions import Questions, World
-from pyro_invariance.training.whole.scoring import Tick
 
 if TYPE_CHECKING:
     from pyro_invariance.training.trainer import Trainer
 
 _CONTRAST_DRAWS = 2**12
+_MOST_ATTEMPTS = 3
 
 
 def fit_model(
-    scm: SCM, data: Any, clusters: Any, settings: Trainer, seed: int, tick: Tick, first: tuple[Fit, Held] | None
+    scm: SCM, data: Any, clusters: Any, settings: Trainer, seed: int, monitor: Monitor, first: tuple[Fit, Held] | None
 ) -> ModelFit:
     """``first`` is a fit of the response's function, which is then left as it is."""
     joint, (response_fit, held) = scm.joint(data), first or (None, None)
     rows = shuffled(read_observations(scm.program, data, joint.observed, settings.missing, clusters), seed)
-    learnt = learn(joint, rows, settings, seed, tick, held)
+    attempts, given = [], [tensor.detach().clone() for tensor in scm.program.tensors()]
+    for number in range(_MOST_ATTEMPTS):
+        monitor.enter("whole model", "then its checks" if number == 0 else f"start {number + 1} of {_MOST_ATTEMPTS}")
+        for tensor, value in zip(scm.program.tensors(), given, strict=True):
+            tensor.data.copy_(value)
+        with differentiable_recurrences(scm.program.modules):
+            learnt = learn(joint, rows, settings, seed + number, monitor.tick, held, number > 0)
+        least_gap = goodness.LEAST_GAP_ON_MINIBATCHES if learnt.log_likelihood is None else goodness.LEAST_GAP
+        attempts.append((learnt, *_compared(scm, joint, rows, settings.alpha, least_gap, seed)))
+        # A network's search has one start, so a rejection may only mean a poor local optimum.
+        if "prior" not in learnt.choices or all(check.passed for check in attempts[-1][1]):
+            break
+    else:
+        attempts.sort(key=lambda attempt: attempt[0].log_likelihood or 0.0)
+    learnt, checks, comparisons = attempts[-1]
+    learnt.parameters.write(learnt.uncertainty.point)
     roots = Private({name: rows.values[name] for name in joint.roots})
     questions = Questions(scm, learnt.parameters, learnt.uncertainty, roots, seed)
-    least_gap = goodness.LEAST_GAP_ON_MINIBATCHES if learnt.log_likelihood is None else goodness.LEAST_GAP
-    checks, comparisons = _compared(scm, joint, rows, settings.alpha, least_gap, seed)
     if response_fit is not None:
         explanation = "No invariant function of the response was found."
         checks.insert(0, Check.of("response", response_fit.status != "rejected", response_fit.p_value, explanation))

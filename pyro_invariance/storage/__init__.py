@@ -1,0 +1,1 @@
+"""Files that hold fits, and run no code when they are read."""
