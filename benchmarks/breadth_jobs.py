@@ -39,7 +39,7 @@ def _(c):
 def _(c):
     """Here the categories are fixed effects."""
     X, y, _, W = c.ours
-    model, exogenous = inv.KClass(covariance="robust", device=c.device), np.column_stack([np.ones(c.n), c.W])
+    model, exogenous = inv.KClass("2sls", covariance="robust", device=c.device), np.column_stack([np.ones(c.n), c.W])
     ours = partial(model.fit, X, y, c.held(c.Z, "a"), c.labels if c.labelled else W)
     return c.beside(ours, lambda: IV2SLS(c.y, exogenous, c.X, c.Z).fit(cov_type="robust").std_errors)
 

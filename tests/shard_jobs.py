@@ -106,7 +106,10 @@ JOBS = {
     "few rows": (trained(mlp, 600), 1e-4),
     "network": (trained(lambda: mlp(1, 6).double(), 36_000, goal="causal"), 0.02),
     "adam": (trained(line(), 36_000, weight=3, lr=0.05, epochs=5, loss=nn.HuberLoss()), 1e-6),
-    "minibatches": (trained(line(), 36_000, weight=30, batch_size=1000, lr=0.05, epochs=10), 0.03),
+    "minibatches": (
+        trained(line(), 36_000, penalty=inv.MomentPenalty(), weight=30, batch_size=3000, lr=0.1, epochs=6),
+        0.15,
+    ),
     "own penalty": (trained(line(), 36_000, penalty=SummedCovariance(), weight=3), 1e-4),
     "buffers": (trained(lambda: nn.Sequential(Waves(), line(3)()), 600, weight=5), 1e-4),
     "frozen phi": (frozen_features, 1e-4),

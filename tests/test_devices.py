@@ -1,10 +1,15 @@
 """Each job must give the CPU's answer under a "meta" default device, which exposes stray tensors, and on CUDA."""
 
+import pickle
+from functools import partial
+
 import numpy as np
 import pyro
 import pytest
 import torch
+import whole_models
 from helpers import Covariance, confounded, confounded_rows
+from pyro.params.param_store import ParamStoreDict
 from torch import nn
 
 import pyro_invariance as inv
@@ -130,6 +135,53 @@ def identification(device):
     return torch.tensor([[float(r.rank), float(r.identified_by_independence)] for r in reports], device=device)
 
 
+def classifiers(device):
+    x, y, a = rows(device)
+    X, site, layer = torch.stack([x, y], 1), (a > 0).long() + (a > 1), nn.Linear(2, 3, device="cpu")
+    torch.manual_seed(0)
+    layer.reset_parameters()
+    labels = (x + x.flip(0)).round().clamp(-1, 1).long()
+    return inv.Trainer(loss="multinomial", weight=1).fit(layer, X, labels, site).predict_proba(X)
+
+
+def frozen_images_from_a_loader(device):
+    x, y, a = rows(device)
+    images, whole = x[:, None, None].expand(-1, 1, 3).float(), network(device)
+    encoder = nn.Sequential(nn.Conv1d(1, 1, 3, device="cpu"), nn.Flatten()).requires_grad_(False)
+    model = nn.Sequential(encoder.to(device), whole.float())
+    return inv.Trainer(weight=1, epochs=5).fit(model, [(images, y, a)]).predict(images)
+
+
+def whole_model(device):
+    x, y, a = rows(device)
+    scm = inv.SCM(partial(whole_models.linear, whole_models.learnt), "H", device=device)
+    fit = inv.Trainer(alpha=1e-6).fit_scm(scm, {"X": x, "Y": y, "A": a})
+    twins = scm.counterfactual({"X": x[:3], "Y": y[:3], "A": a[:3]}, {"X": 1.0}, 50)["Y"].mean(0)
+    return torch.cat([twins, twins.new_tensor(fit.average_effect({"X": 0.0}, {"X": 1.0}))])
+
+
+def mixed_devices(device):
+    """Parts that were made on the CPU, beside rows on the device."""
+    x, y, a = rows(device)
+    scm = inv.SCM(partial(whole_models.linear, whole_models.learnt), "H", params=cpu_parameters(), device=device)
+    risk = scm.risk(network("cpu").float(), "Y", "X", [{"A": 0.0}], n=20_000)
+    inv.plot_risk(x.new_zeros(1), {"risk": risk})
+    path = inv.AnchorRegression(2.0).fit(x, y, a).path(x.new_tensor([1.0, 4.0]))
+    fixed = inv.HSICX(nn.Sequential(nn.Tanh()), weight=1).fit(x, y, a)
+    constants = torch.ones(1, 2, dtype=torch.float64, device="cpu")
+    own = inv.HSICX(lambda X: (X @ constants).tanh()[:, :1], weight=1).fit(x, y, a)
+    stored = pickle.loads(pickle.dumps(fixed))
+    assert next(stored.model_.parameters()).is_cpu
+    batch = Covariance().bind(a.cpu())(y[:50], rows=torch.arange(50, device="cpu"))
+    return torch.cat([x.new_tensor([*risk.values, *path.mse]), stored.predict(x[:5]), own.predict(x[:5]), batch[None]])
+
+
+def cpu_parameters():
+    store = ParamStoreDict()
+    store["b"] = torch.tensor(2.0, device="cpu")
+    return store
+
+
 # With the tolerance between devices: networks amplify rounding, and CUDA draws other random numbers.
 JOBS = {
     "hsic": (exact_hsic, 1e-6),
@@ -147,6 +199,10 @@ JOBS = {
     "minibatches": (trained(weight=1, batch_size=100, epochs=3, loss=nn.HuberLoss()), 0.05),
     "linear family": (linear_family, 1e-8),
     "identify": (identification, 0),
+    "classifiers": (classifiers, 1e-3),
+    "loader": (frozen_images_from_a_loader, 0.1),
+    "whole model": (whole_model, 0.02),
+    "mixed devices": (mixed_devices, 0.05),
     "scm": (learnt_mechanism, 0.05),
 }
 

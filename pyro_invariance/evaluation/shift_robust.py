@@ -72,7 +72,7 @@ class ShiftRobustClassifier(ClassifierMixin, AveragingEstimator):
     """:class:`ShiftRobustRegressor` for labels. Its errors are Brier scores: squared errors of the probabilities.
 
     One more candidate is the linear classifier that is calibrated in every environment. It is taken alone if it passes
-    that test where the ordinary classifier fails, and does best in the worst held-out environment.
+    that test where the ordinary classifier fails, and its worst environment is no worse than the average's.
 
     Attributes
     ----------
@@ -117,16 +117,17 @@ class ShiftRobustClassifier(ClassifierMixin, AveragingEstimator):
         self, candidates: list[Recipe], residuals: np.ndarray, held: Environments, rows: Training
     ) -> tuple[np.ndarray, str]:
         weights, reason = super()._weights(candidates, residuals, held, rows)
-        if isinstance(last := candidates[-1], Calibrated):
-            alone = np.eye(len(candidates))[-1]
-            of_average, own = held.errors(
-                np.linalg.norm(residuals @ np.column_stack([weights, alone]), axis=1)
-            ).squares.max(0)
-            if own <= of_average and last.tested(rows)[1]:
-                return (
-                    alone,
-                    "The ordinary classifier's calibration changes with the environment, and this one's does not.",
-                )
+        if not isinstance(last := candidates[-1], Calibrated):
+            return weights, reason
+        # Calibration needs the very environment that a fold leaves out. So the fit to all is judged, with the optimism
+        # of its coefficients added back.
+        model, is_needed = last.tested(rows)
+        optimism = 1 + 2 * rows.X.shape[1] / len(rows.y)
+        both = np.stack([residuals @ weights, self._targets(rows.y) - model(rows.X)], -1)
+        of_average, own = held.errors(np.linalg.norm(both, axis=1)).squares.max(0)
+        if is_needed and own * optimism <= of_average:
+            reason = "The ordinary classifier's calibration changes with the environment, and this one's does not."
+            return np.eye(len(candidates))[-1], reason
         return weights, reason
 
     def predict_proba(self, X: Any) -> Any:

@@ -46,6 +46,11 @@ def as_names(names: str | Iterable[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else [] if names is None else list(names)
 
 
+def as_list(values: Any) -> list[Any]:
+    """Plain numbers, also from tensors on a device."""
+    return [value.item() if isinstance(value, torch.Tensor) else value for value in values]
+
+
 def require_known(argument: str, names: Iterable[str], known: Sequence[str], kind: str = "site") -> None:
     for name in names:
         if name not in known:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pyro_invariance.inputs.settings import as_list
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -66,7 +68,7 @@ def plot_risk(
                 f"strengths has {len(strengths)} values, but risks[{name!r}] has {len(risk.values)} interventions. "
                 "Pass one strength for each."
             )
-    ax = given_or_new(ax)
+    ax, strengths = given_or_new(ax), as_list(strengths)
     lines = [ax.plot(strengths, risk.values, marker="o", markersize=4)[0] for risk in risks.values()]
     legend = ax.legend(lines, [f"{name} (worst {risk.worst:.3g})" for name, risk in risks.items()])
     for text in legend.get_texts():

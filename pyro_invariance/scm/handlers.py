@@ -126,17 +126,19 @@ class OwnParameters(Messenger):
         initial = msg["args"][1] if len(msg["args"]) > 1 else None
         if initial is None and name in self.callers["params"]:
             # With no initial value, the statement can only mean the caller's parameter.
-            store.set_state(copy_parameters(self.callers, [name]))
+            store.set_state(copy_parameters(self.callers, [name], torch.get_default_device()))
         elif initial is not None and not isinstance(initial, torch.nn.Parameter):
             msg["args"] = (name, (initial() if callable(initial) else initial).detach().clone())
 
 
-def copy_parameters(state: Mapping[str, Any], names: list[str]) -> Any:
+def copy_parameters(state: Mapping[str, Any], names: list[str], device: torch.device) -> Any:
     """Part of a parameter store's state. A module's parameters stay its own; the others are copied."""
     params = {name: state["params"][name] for name in names}
     return {
         "params": {
-            name: value if isinstance(value, torch.nn.Parameter) else value.detach().clone().requires_grad_()
+            name: value
+            if isinstance(value, torch.nn.Parameter)
+            else value.detach().to(device, copy=True).requires_grad_()
             for name, value in params.items()
         },
         "constraints": {name: state["constraints"][name] for name in names},

@@ -243,7 +243,7 @@ class Joint:
     def has_moving_support(self, name: str) -> bool:
         """Whether the edges of a continuous site's range differ between rows, or are learnt."""
         support = bare(self.probe.laws[name]).support
-        bounds = [torch.as_tensor(getattr(support, edge, 0)) for edge in ("lower_bound", "upper_bound")]
+        bounds = [edge for edge in vars(support).values() if isinstance(edge, Tensor)]
         return not support.is_discrete and any(edge.requires_grad or edge.max() > edge.min() for edge in bounds)
 
 

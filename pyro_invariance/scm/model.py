@@ -24,7 +24,7 @@ from pyro_invariance.scm.interventions import Mechanism, Simulation, as_numbers,
 from pyro_invariance.scm.joint import Joint
 from pyro_invariance.scm.observations import read_observations, resampled
 from pyro_invariance.scm.plain import plain_program
-from pyro_invariance.scm.program import Program
+from pyro_invariance.scm.program import Program, resolve_device
 from pyro_invariance.scm.pyro_internals import enclosing_interventions, without_chirho_dos
 from pyro_invariance.scm.risk import Risk, mean_loss, predict_rows
 
@@ -73,7 +73,9 @@ class SCM:
     ) -> None:
         given = ParamStoreDict() if params is None else params
         model, actions = without_chirho_dos(model)
-        self.program = Program(model, device, copy_parameters(given.get_state(), list(given.keys())))
+        self.program = Program(
+            model, device, copy_parameters(given.get_state(), list(given.keys()), resolve_device(device))
+        )
         self.equations = Equations(self.program)
         self.hidden = tuple(as_names(hidden))
         self.interventions: dict[str, tuple[Any, ...]] = {}

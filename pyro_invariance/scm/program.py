@@ -40,7 +40,7 @@ class Program:
         if not callable(model):
             raise ValueError(f"model must be a function or module with Pyro statements, but got {model!r}.")
         self.model = model
-        self.device = _resolve_device(device)
+        self.device = resolve_device(device)
         self.one_row = not _takes_row_count(model)
         self.row_dim: int | None = None
         self.modules: list[nn.Module] = []
@@ -132,7 +132,7 @@ class Program:
         return probe
 
 
-def _resolve_device(device: Device) -> torch.device:
+def resolve_device(device: Device) -> torch.device:
     resolved = torch.empty(0, device=device).device
     return torch.device("cpu") if resolved.type == "meta" else resolved  # "meta" holds no values to sample
 

@@ -43,7 +43,7 @@ def predict_rows(predict: Any, predictors: dict[str, Tensor], controls: dict[str
     elif isinstance(predict, nn.Module):
         inputs = torch.cat(arguments, 1)
         with evaluation_mode(predict.modules()):
-            prediction = predict(inputs.to(next(predict.parameters(), inputs).dtype))
+            prediction = predict(inputs.to(next(predict.parameters(), inputs)))
     elif not callable(predict):
         raise ValueError(f"predict must be a fitted estimator, a Fit or a function, but got {predict!r}.")
     elif controls and len(inspect.signature(predict).parameters) > 1:

@@ -157,11 +157,11 @@ class Fit(EffectQueries):
         )
         for check in fit.checks:
             if check.name == IDENTIFICATION and not check.passed:
-                warnings.warn(check.explanation, NotIdentifiedWarning, stacklevel=3)
+                warnings.warn(check.explanation, NotIdentifiedWarning, stacklevel=4)
         if fit.status in WARNINGS:
-            warnings.warn(fit.conclusion, WARNINGS[fit.status], stacklevel=3)
+            warnings.warn(fit.conclusion, WARNINGS[fit.status], stacklevel=4)
         if fit.price:
-            fit.price.warn(stacklevel=3)
+            fit.price.warn(stacklevel=4)
         return fit
 
     @property

@@ -29,7 +29,7 @@ class Moved:
     reduction: Reduction | None = None
 
     @classmethod
-    def of(cls, rows: Streams, held: Streams) -> Moved:
+    def of(cls, rows: Streams, held: Streams, is_causal: bool = True) -> Moved:
         """The ``held`` rows are asked first. A weak instrument may show only in all of them."""
         X = held.predictors.sample.design()
         numbers, level = torch.arange(X.shape[1], device=X.device), MOVED_LEVEL / X.shape[1]
@@ -43,12 +43,15 @@ class Moved:
                     break
             return found
 
+        # For an effect, fewer are too many already if they are most of X and outnumber the instruments.
+        count = len(held.instruments.sample.schema.design_names)
+        most = min(MOST_MOVED, max(MOST_MOVED // 3, X.shape[1] // 2, count)) if is_causal else MOST_MOVED
         flags, in_mean = [], False
         for column in range(X.shape[1]):
             of_mean = p_value(CONDITIONAL_MEAN, column)
             flags.append(of_mean < level or p_value(INDEPENDENCE, column) < level)
             in_mean |= flags[-1] and of_mean < CLEAR_LEVEL
-            if sum(flags) > MOST_MOVED:
+            if sum(flags) > most:
                 instruments, _ = InstrumentKernel().features(held.instruments, held.controls)
                 return cls(numbers, numbers[:0], in_mean, Reduction(X, instruments, MOST_MOVED))
         is_moved = X.new_tensor(flags).bool()

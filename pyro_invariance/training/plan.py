@@ -88,7 +88,7 @@ class Plan:
         width = len(problem.rows.predictors.sample.schema.design_names)
         is_asked = penalty.invariance and settings.weight != 0 and width <= MOST_PARAMETERS
         is_asked = is_asked and (problem.loss.is_additive or goal == "causal")
-        moved = Moved.of(problem.rows, problem.held.rows) if is_asked else None
+        moved = Moved.of(problem.rows, problem.held.rows, goal == "causal") if is_asked else None
         choices["allowance"] = _allowance(settings, problem, penalty, moved)
         has_allowance = choices["allowance"].choice == "on"
         solver, choices["solver"] = _solver(settings, problem)

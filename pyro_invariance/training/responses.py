@@ -19,7 +19,8 @@ def numeric_response(table: Table, shards: Shards) -> Tensor:
     """Shape (n,), or (n, k) for several columns."""
     if any(table.schema.levels):
         raise ValueError(
-            'y must be numeric, but it holds labels. For classes, use Trainer(loss="logistic") or "multinomial".'
+            "y must be one numeric column or several, but it holds labels. "
+            'For classes, use Trainer(loss="logistic") or "multinomial".'
         )
     if len(table.schema.names) == 1:
         return response_column(table, shards)

@@ -74,7 +74,7 @@ def test_no_n_by_n_matrix_is_formed(rng, law):
     n = 20_000
     x, y = (torch.tensor(LAWS[law](rng, n), requires_grad=True) for _ in range(2))
     with LargestTensor() as seen:
-        (inv.hsic(x, y) + inv.HSICPenalty()(x, y)).backward()
+        (inv.hsic(x, y) + inv.HSICPenalty()(x, y.detach())).backward()
         inv.hsic_test(x, y)
     assert n <= seen.cells <= 200 * n
 

@@ -12,6 +12,8 @@ from helpers import Covariance
 
 import pyro_invariance as inv
 
+pytestmark = pytest.mark.xdist_group("shards")  # one worker starts the processes for all
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
@@ -35,7 +37,6 @@ def test_bad_input_on_one_rank_is_an_error_on_all(ranks):
         assert [cause for cause, heard in results["errors"].items() if cause not in heard] == []
 
 
-@pytest.mark.parametrize("settings", [{"batch_size": 64}, {"penalty": Covariance()}])
-def test_what_cannot_be_summed_is_refused(settings):
+def test_what_cannot_be_summed_is_refused():
     with pytest.raises(ValueError, match="needs sums over all rows"):
-        inv.Trainer(**settings, process_group=object())
+        inv.Trainer(Covariance(), process_group=object())

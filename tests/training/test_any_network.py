@@ -156,7 +156,7 @@ def test_an_interrupted_fit_resumes_from_its_checkpoint(tmp_path):
     assert (steps[0].stage, steps[-1].stage) == ("ordinary fit", "invariant fit")
 
     def stop(step):
-        if step.epoch == len(steps) * 3 // 4:
+        if step.stage == "invariant fit":
             assert 0 < step.loss() < rows[1].var()
             raise KeyboardInterrupt
 

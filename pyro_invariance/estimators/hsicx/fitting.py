@@ -88,14 +88,14 @@ def _train_network(trainer: Trainer, data: Dataset, sample: Dataset) -> Fit:
     fit = _train_network(trainer, reduced, working_sample(reduced))
     count = len(reduced.predictors.schema.names)
     plan = fit.plan.noting("inputs", f"{count} canonical variates of X", f"over {MOST_MOVED} columns are moved")
-    model = nn.Sequential(classes.FixedFeatures(reduction, width), fit.model).eval()
+    model = nn.Sequential(classes.FixedFeatures(reduction, width, data.response.device), fit.model).eval()
     return replace(fit, model=model, schemas=data.schemas, plan=plan, _rows=Private(None))
 
 
 def _train_on_basis(phi: Any, trainer: Trainer, data: Dataset, sample: Dataset) -> tuple[Fit, Coefficients]:
     """The features stand in for X."""
     design, names = sample.design(), data.predictors.schema.design_names
-    basis = classes.FixedFeatures(phi, len(names))
+    basis = classes.FixedFeatures(phi, len(names), design.device)
     features = basis(design).detach()
     if not features.isfinite().all():
         raise ValueError("phi returns NaN or infinite features for some rows of X. It must be finite on all.")

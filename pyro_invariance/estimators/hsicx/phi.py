@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import torch
@@ -55,18 +56,22 @@ class LearntFeatures(nn.Module):
 class FixedFeatures(nn.Module):
     """A function's features of X in raw units, beside the controls."""
 
-    def __init__(self, phi: Callable[[Tensor], Any], n_predictors: int) -> None:
+    def __init__(self, phi: Callable[[Tensor], Any], n_predictors: int, device: torch.device) -> None:
+        """``device`` is that of the fit."""
         super().__init__()
-        self.phi, self.n_predictors = phi, n_predictors
+        self.phi, self.n_predictors, self.device = phi, n_predictors, device
 
     def forward(self, inputs: Tensor) -> Tensor:
         X = inputs[:, : self.n_predictors].to(torch.float64, copy=True)
-        try:
-            features = features_of(self.phi, X)
-        except RuntimeError:
-            # The function's own constants may be float32, which a matrix product does not promote.
-            features = features_of(self.phi, X.float())
-        return torch.cat([features.to(inputs.dtype), inputs[:, self.n_predictors :]], 1)
+        # The function's own constants may be float32, which a matrix product does not promote, or on another device.
+        for device, dtype in product((X.device, self.device, torch.device("cpu")), (torch.float64, torch.float32)):
+            try:
+                return torch.cat(
+                    [features_of(self.phi, X.to(device, dtype)).to(inputs), inputs[:, self.n_predictors :]], 1
+                )
+            except RuntimeError as error:
+                failure = error
+        raise failure
 
 
 class SplineFeatures(nn.Module):

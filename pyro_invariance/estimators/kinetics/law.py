@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.integrate import solve_ivp
+from scipy.integrate import odeint
 from scipy.interpolate import PchipInterpolator
 from torch import Tensor
 
@@ -73,34 +73,79 @@ class Integrator:
     def predictors(self, model: KineticModel) -> list[str]:
         return sorted({name for term in model.terms for name in term} - set(self.following))
 
-    def trajectory(self, model: KineticModel, coefficients: np.ndarray, run: Run, start: float) -> np.ndarray:
-        """The target at the times of a run whose columns are ``predictors(model)``; NaN once it has diverged."""
-        if len(run.times) == 1:
-            return np.array([start])
-        names, times = self.predictors(model), (run.times - run.times[0]).cpu().numpy()
-        used = {name: function for name, function in self.following.items() if any(name in t for t in model.terms)}
-        measured = PchipInterpolator(times, run.values.cpu().numpy())  # never overshoots, so amounts stay positive
-        scale = max(self.scale, abs(start))
+    def trajectories(
+        self, model: KineticModel, coefficients: np.ndarray, runs: Sequence[Run], starts: Sequence[float]
+    ) -> list[np.ndarray]:
+        """The target at the times of runs whose columns are ``predictors(model)``; NaN once it has diverged.
 
-        def slope(time: float, state: np.ndarray) -> list[float]:
-            values = dict(zip(names, measured(time), strict=True))
-            values |= {name: float(evaluate(function, torch.from_numpy(state))) for name, function in used.items()}
-            return [coefficients @ [math.prod(values[name] for name in term) for term in model.terms]]
-
-        def headroom(_: float, state: np.ndarray) -> float:
-            return _DIVERGED * scale - abs(state[0])
-
-        headroom.terminal = True  # type: ignore[attr-defined]
-        path = np.append(start, np.full(len(times) - 1, np.nan))
-        # One interval at a time, so that no step can jump over a pulse in a predictor.
-        for step in range(1, len(times)):
-            span = times[step - 1 : step + 1]
-            solved = solve_ivp(
-                slope, span, path[step - 1 : step], "LSODA", events=headroom, rtol=1e-7, atol=1e-9 * scale
-            )
-            if solved.status != 0 or not np.isfinite(solved.y[0, -1]):
-                message = f"The law diverges in {run}, which is NaN from time {float(run.times[step]):g} on."
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+        All runs are solved together, one interval at a time, so that no step can jump over a pulse in a predictor.
+        """
+        times = [(run.times - run.times[0]).cpu().numpy() for run in runs]
+        # These cubics never overshoot, so amounts stay positive.
+        cubics = [
+            PchipInterpolator(t, run.values.cpu().numpy()).c if len(t) > 1 else None
+            for t, run in zip(times, runs, strict=True)
+        ]
+        paths = [np.append(start, np.full(len(t) - 1, np.nan)) for start, t in zip(starts, times, strict=True)]
+        scales, active = np.maximum(self.scale, np.abs(starts)), list(range(len(runs)))
+        for step in range(1, max(map(len, times))):
+            if not (active := [j for j in active if step < len(times[j]) and np.isfinite(paths[j][step - 1])]):
                 break
-            path[step] = solved.y[0, -1]
-        return path
+            pieces = np.stack([cubics[j][:, step - 1] for j in active], -1)  # type: ignore[index]
+            lengths, states = np.array([(times[j][step] - times[j][step - 1], paths[j][step - 1]) for j in active]).T
+            ends = self._across(model, coefficients, pieces, lengths, states, scales[active])
+            for j, end in zip(active, ends, strict=True):
+                paths[j][step] = end
+                if np.isnan(end):
+                    message = (
+                        f"The law diverges in {runs[j]}, which is NaN from time {float(runs[j].times[step]):g} on."
+                    )
+                    warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return paths
+
+    def _across(
+        self,
+        model: KineticModel,
+        coefficients: np.ndarray,
+        pieces: np.ndarray,
+        lengths: np.ndarray,
+        states: np.ndarray,
+        scales: np.ndarray,
+    ) -> np.ndarray:
+        """Each state at the end of its interval. ``pieces`` has shape (powers, predictors, runs)."""
+        names, limits = self.predictors(model), _DIVERGED * scales
+        used = {name: function for name, function in self.following.items() if any(name in t for t in model.terms)}
+        is_undefined = np.zeros(len(states), bool)
+
+        def slopes(state: np.ndarray, share: float) -> np.ndarray:
+            time = share * lengths
+            values = dict(
+                zip(names, ((pieces[0] * time + pieces[1]) * time + pieces[2]) * time + pieces[3], strict=True)
+            )
+            # Held at twice its limit, a run that explodes cannot stall the others.
+            held = torch.from_numpy(state.clip(-2 * limits, 2 * limits))
+            values |= {name: evaluate(function, held).numpy() for name, function in used.items()}
+            terms = zip(coefficients, model.terms, strict=True)
+            total = lengths * sum(rate * math.prod(values[name] for name in term) for rate, term in terms)
+            is_undefined[~np.isfinite(total)] = True
+            return np.where(is_undefined, 0.0, total)
+
+        with warnings.catch_warnings(action="ignore"):
+            solved, report = odeint(
+                slopes,
+                states,
+                [0, 1],
+                ml=0,
+                mu=0,
+                tcrit=[1],
+                rtol=1e-7,
+                atol=1e-9 * scales,
+                mxstep=20_000,
+                full_output=True,
+            )
+        if report["message"] == "Integration successful.":
+            return np.where(is_undefined | (abs(solved[1]) > limits), np.nan, solved[1])
+        if len(states) == 1:
+            return np.array([np.nan])
+        alone = ((part[..., [j]] for part in (pieces, lengths, states, scales)) for j in range(len(states)))
+        return np.concatenate([self._across(model, coefficients, *parts) for parts in alone])

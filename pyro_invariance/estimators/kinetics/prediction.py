@@ -39,7 +39,7 @@ class Predictor:
         measured = None
         if initial is None and model.target in column_names(data, "data"):
             measured = read_column(data, model.target)
-        result = runs[0].times.new_empty(sum(len(run.rows) for run in runs))
+        starts = []
         for run in runs:
             start = run.look_up(initial) if measured is None else float(measured[int(run.rows[0])])
             if not isinstance(start, numbers.Real) or not math.isfinite(start):
@@ -47,7 +47,9 @@ class Predictor:
                     f"The initial value of {model.target!r} in {run} is {start!r}. Give a number in the run's "
                     "first row, or pass initial= as a number or as {experiment: number}."
                 )
-            path = self.integrator.trajectory(model, model.coefficients, run, float(start))
+            starts.append(float(start))
+        result = runs[0].times.new_empty(sum(len(run.rows) for run in runs))
+        for run, path in zip(runs, self.integrator.trajectories(model, model.coefficients, runs, starts), strict=True):
             result[run.rows] = result.new_tensor(path)
         return result
 
@@ -75,9 +77,9 @@ class Predictor:
 
     def _curve(self, model: KineticModel, runs: Sequence[Run], kinds: Mapping[str, np.ndarray]) -> Trajectories:
         measured = np.stack([run.values[:, -1].cpu().numpy() for run in runs])
-        starts = [(replace(run, values=run.values[:, :-1]), float(run.values[0, -1])) for run in runs]
+        given, starts = [replace(run, values=run.values[:, :-1]) for run in runs], measured[:, 0].tolist()
         predictions = {
-            kind: np.mean([self.integrator.trajectory(model, coefficients, *start) for start in starts], 0)
+            kind: np.mean(self.integrator.trajectories(model, coefficients, given, starts), 0)
             for kind, coefficients in kinds.items()
         }
         return Trajectories(f"experiment {runs[0].experiment}", runs[0].times.cpu().numpy(), measured, predictions)

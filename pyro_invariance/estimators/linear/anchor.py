@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from pyro_invariance.estimators.linear.base import LinearEstimator
 from pyro_invariance.estimators.linear.gamma import automatic_gamma, environments_of, held_out_errors
 from pyro_invariance.inputs.dataset import Dataset
-from pyro_invariance.inputs.settings import Device, require_number
+from pyro_invariance.inputs.settings import Device, as_list, require_number
 from pyro_invariance.report.summary import Summary
 from pyro_invariance.rows.shards import collective
 from pyro_invariance.stats.linear.design import LabelledRows
@@ -114,7 +114,7 @@ class AnchorRegression(LinearEstimator):
     def path(self, gammas: Sequence[float] | None = None) -> AnchorPath:
         """The fits for many gammas, without another pass over the rows."""
         check_is_fitted(self)
-        factors, gammas = self._factors, self._candidates() if gammas is None else gammas
+        factors, gammas = self._factors, as_list(self._candidates() if gammas is None else gammas)
         coef = self._solve(factors, gammas)
         residuals = factors.residual(coef)
         others, intercept = factors.control_coef(residuals).T, factors.layout.intercept

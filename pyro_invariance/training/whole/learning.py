@@ -59,7 +59,9 @@ def shuffled(observations: Observations, seed: int) -> Observations:
     """In a random order that does not depend on the order given."""
     values, clusters, dropped = observations
     columns = torch.cat([value.reshape(len(value), -1).double() for value in values.values()], 1)
-    key = (columns / columns.std(0).clamp(min=1e-300)) @ torch.arange(columns.shape[1]).to(columns).cos()
+    key = (columns / columns.std(0).clamp(min=1e-300)) @ torch.arange(
+        columns.shape[1], device=columns.device
+    ).double().cos()
     (order,) = permutations(len(key), 1, seed, key.device)
     order = key.argsort()[order]
     return Observations(take(values, order), None if clusters is None else clusters[order], dropped)

@@ -83,7 +83,7 @@ class Uncertainty:
 
         # Directions that are worth so many complete rows each.
         unit = torch.linalg.cholesky((complete + prior / n + 1e-9 * sizes.diag())[free][:, free])
-        unit = torch.linalg.solve_triangular(unit.T, torch.eye(len(free)).to(unit), upper=True)
+        unit = torch.linalg.solve_triangular(unit.T, torch.eye(len(free), device=unit.device).double(), upper=True)
         unit = unit.new_zeros(len(dense), len(free)).index_copy(0, free, unit)
         worth, axes = torch.linalg.eigh(unit.T @ observed @ unit)
         is_flat, axes = worth < max(_FEWEST_EFFECTIVE_ROWS, _ROUNDING * n), unit @ axes
@@ -131,7 +131,7 @@ def _sandwich(
 ) -> Tensor:
     """What corrects ``root`` for dependent rows and for a wrong distribution. Under the model it is the identity."""
     information, size = likelihood.information, root.shape[1]
-    correction = torch.eye(size).to(root)
+    correction = torch.eye(size, device=root.device).double()
     if clusters is not None:
         scores = torch.cat([(root.T @ information.scores(batch)).T for batch in batches])
         sums = scores.new_zeros(count := int(clusters.max()) + 1, size).index_add(0, clusters, scores)

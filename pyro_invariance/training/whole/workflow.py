@@ -25,6 +25,7 @@ from pyro_invariance.training.whole import goodness
 from pyro_invariance.training.whole.fit import ModelFit
 from pyro_invariance.training.whole.learning import Held, learn, shuffled
 from pyro_invariance.training.whole.questions import Questions, World
+from pyro_invariance.training.whole.scoring import EQUALLY_GOOD
 
 if TYPE_CHECKING:
     from pyro_invariance.training.trainer import Trainer
@@ -48,11 +49,13 @@ def fit_model(
             learnt = learn(joint, rows, settings, seed + number, monitor.tick, held, number > 0)
         least_gap = goodness.LEAST_GAP_ON_MINIBATCHES if learnt.log_likelihood is None else goodness.LEAST_GAP
         attempts.append((learnt, *_compared(scm, joint, rows, settings.alpha, least_gap, seed)))
-        # A network's search has one start, so a rejection may only mean a poor local optimum.
-        if "prior" not in learnt.choices or all(check.passed for check in attempts[-1][1]):
+        if all(check.passed for check in attempts[-1][1]):
             break
-    else:
+        # A rejection may only mean a poor local optimum, unless two searches agree on it.
+        values = sorted(attempt[0].log_likelihood or 0.0 for attempt in attempts)
         attempts.sort(key=lambda attempt: attempt[0].log_likelihood or 0.0)
+        if learnt.log_likelihood is None or (number and values[-1] - values[-2] < EQUALLY_GOOD):
+            break
     learnt, checks, comparisons = attempts[-1]
     learnt.parameters.write(learnt.uncertainty.point)
     roots = Private({name: rows.values[name] for name in joint.roots})

@@ -54,7 +54,9 @@ def test_a_linear_head_on_a_frozen_extractor(rng):
     extractor = nn.Sequential(nn.Linear(48, 16), nn.BatchNorm1d(16), nn.Tanh()).eval().requires_grad_(False)
     fit = inv.Trainer(goal="causal").fit(nn.Sequential(extractor, nn.Linear(16, 1)), *rows)
     assert np.mean((fit.predict(new) - x) ** 2) < 0.3
-    torch.testing.assert_close(fit.model.network[0].state_dict(), extractor.state_dict())
+    torch.testing.assert_close(
+        {name: fit.params[f"0.{name}"] for name in extractor.state_dict()}, extractor.state_dict()
+    )
 
 
 @pytest.mark.filterwarnings("ignore::pyro_invariance.NotInvariantWarning")

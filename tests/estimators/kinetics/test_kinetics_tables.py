@@ -57,7 +57,7 @@ def test_keys_may_be_renamed_and_repetitions_left_out():
     fit = inv.CausalKinetiX(2).fit(renamed, "Amadori", time="min", experiment="flask")
     np.testing.assert_allclose(fit.coef_, inv.CausalKinetiX(2).fit(data, "Amadori").coef_)
     repeated = table().rename(columns={"time": "min", "experiment": "flask"})
-    np.testing.assert_array_equal(fit.predict(repeated)[data.index], fit.predict(renamed))
+    np.testing.assert_allclose(fit.predict(repeated)[data.index], fit.predict(renamed), rtol=1e-5)
 
 
 def test_incomplete_rows_can_be_dropped():
@@ -122,7 +122,7 @@ def test_the_measured_target_does_not_leak_into_predictions():
     hidden = new.assign(Y=new.Y.where(new.time == 0), Z=-7.0)
     np.testing.assert_array_equal(fit.predict(hidden), fit.predict(new))
     bare = new.query("repetition == 1").drop(columns=["Y", "Z", "experiment", "repetition"])
-    np.testing.assert_array_equal(fit.predict(bare, initial=new.Y.iloc[0]), fit.predict(new)[:11])
+    np.testing.assert_allclose(fit.predict(bare, initial=new.Y.iloc[0]), fit.predict(new)[:11], rtol=1e-6)
     assert fit.predict(new, initial={6: 0.5, (6, 2): 1.0})[::11].tolist() == [0.5, 1.0, 0.5]
     with pytest.raises(ValueError, match="initial value of 'Y'"):
         fit.predict(bare)
