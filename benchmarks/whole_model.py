@@ -13,7 +13,7 @@ from whole_models import TUNING, UNSEEN, learnt, network, true
 
 import pyro_invariance as inv
 
-SEED, RUNS, ROWS = 1000, 20, 4000
+SEED, ROWS = 1000, 4000
 
 
 def fitted(scm, data):
@@ -29,7 +29,7 @@ def parametric(design):
     truth = inv.SCM(partial(design.model, true), design.hidden)
     before, after = drawn(truth, design.before, 10**6), drawn(truth, design.after, 10**6)
     effect, results = float((after - before).mean()), []
-    for seed in range(SEED, SEED + RUNS):
+    for seed in range(SEED, SEED + design.runs):
         fit, elapsed = fitted(inv.SCM(partial(design.model, learnt), design.hidden), truth.sample(ROWS, seed))
         if fit.status == "rejected":
             results.append((np.nan, np.nan, 1, elapsed))

@@ -130,6 +130,7 @@ class Design(NamedTuple):
     hidden: list[str]
     before: Any = 0.0
     after: Any = 1.0
+    runs: int = 20
 
 
 # The defaults were chosen on these.
@@ -139,9 +140,9 @@ TUNING = {
     "dollars and years": Design(raw_units, ["H"], 12.0, 13.0),
     "0/1, count and skewed sites": Design(counts, ["H"]),
     "a hidden class": Design(classes, ["H", "C"]),
-    "four hidden numbers": Design(vectors, ["H"]),
+    "four hidden numbers": Design(vectors, ["H"], runs=5),
     "noise sites": Design(noise_sites, ["H", "UX", "UY"]),
-    "two hidden causes with proxies": Design(market, ["taste", "quality"]),
+    "two hidden causes with proxies": Design(market, ["taste", "quality"], runs=5),
 }
 UNSEEN = {
     "clinic (6 sites)": Design(clinic, ["frailty"], 1.0, 3.0),

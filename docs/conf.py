@@ -24,7 +24,7 @@ autodoc_inherit_docstrings = False
 autodoc_default_options = {
     "members": True,
     "inherited-members": "BaseEstimator, _MetadataRequester, Module, BaseException, tuple",
-    "exclude-members": "set_fit_request, set_predict_request, fit_dataset, read, joint, of, intervened_graph",
+    "exclude-members": "score, set_score_request, set_fit_request, set_predict_request, fit_dataset, read, joint, of, intervened_graph",
 }
 # These keep an entry of several names, such as "coef_, intercept_", as it is written.
 napoleon_use_param = False

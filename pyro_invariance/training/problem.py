@@ -61,6 +61,10 @@ class Parameters:
         pairs = zip(self.tensors, vector.split(self.sizes), strict=True)
         return [part.view(tensor.shape).to(tensor.dtype) for tensor, part in pairs]
 
+    def flags(self, ids: set[int]) -> Tensor:
+        """For each entry, whether its tensor has one of these ids."""
+        return torch.cat([torch.full_like(one, id(one) in ids, dtype=torch.bool).flatten() for one in self.tensors])
+
     def wholly_free(self) -> list[Tensor]:
         flags = (
             [True] * len(self.sizes)

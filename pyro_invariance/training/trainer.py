@@ -32,7 +32,7 @@ from pyro_invariance.training.mechanism import mechanism_of, require_roles
 from pyro_invariance.training.monitor import Monitor, TrainingStep
 from pyro_invariance.training.problem import Parameters, Problem
 from pyro_invariance.training.raw_units import Scaling, standardised_layers
-from pyro_invariance.training.responses import numeric_response
+from pyro_invariance.training.responses import numeric_response, with_classes
 from pyro_invariance.training.running import run
 from pyro_invariance.training.setup import Setup
 from pyro_invariance.training.streaming import require_like_sample
@@ -234,8 +234,7 @@ class Trainer:
                 if not all(shards.gather(block is not None and 4 * len(block[0]) >= len(sample[0]))):
                     return
                 require_like_sample(block, sample)  # type: ignore[arg-type]
-                if (rows := read(block)).classes == data.classes:  # type: ignore[arg-type]
-                    yield rows
+                yield with_classes(read(block), data.classes)  # type: ignore[arg-type]
 
         data, total = read(sample), sum(shards.gather(count))
         return self.fit_dataset(network, data, blocks=(blocks, total) if total > data.n + data.dropped else None)

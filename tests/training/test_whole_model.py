@@ -168,6 +168,17 @@ def test_a_model_that_cannot_reproduce_the_data_is_rejected(rng, extra, failed):
         fit.average_effect(LOW, HIGH)
 
 
+def test_degrees_of_freedom_that_tend_to_infinity(linear):
+    def model(p):
+        a, h = standard("A", "H")
+        x = pyro.sample("X", Normal(p("a", 0.0) * a + p("hx", 0.0) * h, scale(p, "sx", 1.0)))
+        mean = p("b0", 0.0) + p("b", 0.0) * x + p("hy", 0.0) * h
+        pyro.sample("Y", dist.StudentT(scale(p, "df", 1.0), mean, scale(p, "sy", 1.0)))
+
+    fit = train(pair(model)[1], linear[2])
+    assert fit.log_likelihood == pytest.approx(linear[3].log_likelihood, abs=2)
+
+
 def test_repeated_rows_in_clusters_do_not_narrow_the_interval(linear):
     _, _, data, fit = linear
     fourfold = {name: value.repeat(4) for name, value in data.items()}

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions.constraints import real
 
 from pyro_invariance.inputs.seeding import derive_seed
 from pyro_invariance.scm.joint import Joint
@@ -71,8 +72,7 @@ class Information:
         few = Completed.from_priors(joint, take(rows, slice(64)), 0)
         self.tangents = Tangents.of(_log_likelihood, tensors, modules, few, _MOST_PASSES) if tensors else None
         chosen = chosen if self.tangents else set()
-        flags = [torch.full_like(one, id(one) in chosen, dtype=torch.bool).flatten() for one in parameters.tensors]
-        self.dense = torch.cat(flags).nonzero()[:, 0]
+        self.dense = parameters.flags(chosen).nonzero()[:, 0]
         self.covers_all_but_layers = bool(chosen) and all(id(one) in chosen | in_layers for one in parameters.tensors)
 
     def scores(self, batch: Any) -> Tensor:
@@ -123,6 +123,13 @@ class Likelihood:
     @cached_property
     def information(self) -> Information:
         return Information(self.joint, self.parameters, self.rows)
+
+    @cached_property
+    def is_constrained(self) -> Tensor:
+        """Such parameters are trained as logarithms or the like, in which a step of one is large whatever the units."""
+        store = self.joint.program.store
+        chosen = {id(value) for name, value in store["params"].items() if store["constraints"][name] is not real}
+        return self.parameters.flags(chosen)
 
     @cached_property
     def is_network(self) -> bool:

@@ -32,6 +32,8 @@ _DAMPING = 1e-3
 """The share of the complete rows' information that is added, which keeps steps along a ridge short."""
 _NETWORK_DAMPING = 0.003
 _AGREEING_STARTS, _MOST_STARTS, _FIRST_ROWS = 3, 10, 1024
+_LONGEST_STEP = 5.0
+"""Of a constrained parameter in one round."""
 _JITTER = 0.4
 """In units that change one row's log likelihood by about one."""
 EQUALLY_GOOD = 3.0
@@ -93,7 +95,11 @@ def _round(
         return stretch * whiten(vector, transpose)
 
     def evaluate(offset: Tensor) -> tuple[float, Tensor]:
-        value, gradient = likelihood.value_and_gradient(start + change(offset, False), batches)
+        step = change(offset, False)
+        # A leap could reach values, such as vast degrees of freedom, at which rounding feigns a high density.
+        if (step * likelihood.is_constrained).abs().max() > _LONGEST_STEP:
+            return math.inf, offset * math.nan
+        value, gradient = likelihood.value_and_gradient(start + step, batches)
         return value, change(gradient.nan_to_num(0.0) if math.isfinite(value) else gradient * math.nan, True)
 
     last, used = Iterate(torch.zeros_like(start), *evaluate(torch.zeros_like(start))), 0
@@ -129,7 +135,7 @@ def _whitening(likelihood: Likelihood, batches: list[Any]) -> Callable[[Tensor, 
         gram.diagonal().mul_(1 + _DAMPING)
     elif not likelihood.hidden_from_priors:
         gram += _DAMPING * information.gram(likelihood.completed(batches))
-    extra = precisions + n * _NETWORK_DAMPING * (precisions > 0)
+    extra = precisions + n * _NETWORK_DAMPING * (precisions > 0) + likelihood.is_constrained
     gram = n * gram + extra[dense].diag()
     if is_free is not None:
         gram *= is_free[dense] * is_free[dense, None]
@@ -213,6 +219,7 @@ def rough_fit(likelihood: Likelihood, tick: Tick) -> tuple[Tensor, Tensor]:
             equation = replace(equation, parameters=own, precisions=torch.zeros_like(own.read()))
             own.write(maximise(equation, own.read(), tick).point)
     squares = rough.information.diagonal(rough.batches()[0])
+    squares = squares.maximum(rough.is_constrained / 4)
     return parameters.read(), squares.rsqrt().where(is_plain & (squares > 0), 0.0)
 
 

@@ -22,6 +22,8 @@ _MOST_DIFFERENCED = 100
 """Up to so many parameters get a Hessian, which makes the intervals robust to a wrong distribution."""
 _STEP = 0.1
 """For a difference quotient: in units that change one complete row's log likelihood by about one."""
+_LEAST_CURVATURE = 0.15
+"""Over what the model implies. Less is taken for noise in the differences."""
 _OPEN = 5.0
 """An answer is open if equally good fits change it by so many standard errors."""
 
@@ -73,7 +75,10 @@ class Uncertainty:
             return cls(point, None)
         likelihood.parameters.write(point)
         dense, batches = information.dense, likelihood.batches(None if clusters is not None else 2 * SAMPLE_ROWS)
-        sample, prior = first_batches(batches, 2 * SAMPLE_ROWS), likelihood.precisions[dense].diag()
+        sample, prior = (
+            first_batches(batches, 2 * SAMPLE_ROWS),
+            (likelihood.precisions + _bounding(likelihood))[dense].diag(),
+        )
         observed, complete = n * information.gram(sample) + prior, information.gram(likelihood.completed(sample))
         sizes = complete.diagonal().where(complete.diagonal() > 0, 1.0)
         is_free = (
@@ -126,6 +131,11 @@ class Uncertainty:
         return (variance + along_flat).masked_fill(is_open, math.inf)
 
 
+def _bounding(likelihood: Likelihood) -> Tensor:
+    """A weak precision for constrained parameters. One that tends to infinity would else have steps without bound."""
+    return likelihood.is_constrained.double() / 4
+
+
 def _sandwich(
     likelihood: Likelihood, point: Tensor, root: Tensor, batches: list[Any], clusters: Tensor | None
 ) -> Tensor:
@@ -135,7 +145,7 @@ def _sandwich(
     if clusters is not None:
         scores = torch.cat([(root.T @ information.scores(batch)).T for batch in batches])
         sums = scores.new_zeros(count := int(clusters.max()) + 1, size).index_add(0, clusters, scores)
-        prior = (root.T * likelihood.precisions[information.dense]) @ root
+        prior = (root.T * (likelihood.precisions + _bounding(likelihood))[information.dense]) @ root
         sizes, axes = torch.linalg.eigh(sums.T @ sums * count / max(count - 1, 1) + prior)
         correction = axes * sizes.clamp(min=0).sqrt()
     if likelihood.is_network or not 0 < size <= _MOST_DIFFERENCED:
@@ -153,5 +163,6 @@ def _sandwich(
         columns.append((gradient(point.index_add(0, information.dense, step * direction)) - centre) / step)
     likelihood.parameters.write(point)
     hessian = torch.stack(columns).nan_to_num(0.0, 0.0, 0.0)
+    hessian += (root.T * _bounding(likelihood)[information.dense]) @ root
     sizes, axes = torch.linalg.eigh((hessian + hessian.T) / 2)
-    return axes / sizes.clamp(min=0.05) @ axes.T @ correction
+    return axes / sizes.clamp(min=_LEAST_CURVATURE) @ axes.T @ correction
