@@ -13,6 +13,8 @@ smartquotes_action = "D"  # dashes only: quoted settings are code
 html_theme = "furo"
 html_title = f"{project} {release}"
 html_show_copyright = False
+html_static_path = ["_static"]
+html_css_files = ["summaries.css"]
 
 myst_heading_anchors = 3
 nb_execution_mode = "off"  # the tests run the tutorials
@@ -24,7 +26,8 @@ autodoc_inherit_docstrings = False
 autodoc_default_options = {
     "members": True,
     "inherited-members": "BaseEstimator, _MetadataRequester, Module, BaseException, tuple",
-    "exclude-members": "score, set_score_request, set_fit_request, set_predict_request, fit_dataset, read, joint, of, intervened_graph",
+    "exclude-members": "score, set_score_request, set_fit_request, set_predict_request, "
+    "fit_dataset, read, joint, of, intervened_graph",
 }
 # These keep an entry of several names, such as "coef_, intercept_", as it is written.
 napoleon_use_param = False

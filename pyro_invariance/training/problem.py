@@ -19,7 +19,7 @@ from pyro_invariance.penalties.kernel_moment import KernelMomentPenalty
 from pyro_invariance.rows.lazy import collect, n_rows, rowwise
 from pyro_invariance.rows.shards import ALONE, Shards
 from pyro_invariance.training.constants import FEW_PARAMETERS
-from pyro_invariance.training.losses import Loss
+from pyro_invariance.training.losses.base import Loss
 from pyro_invariance.training.tangents import Tangents
 
 INDEPENDENCE, CONDITIONAL_MEAN = HSICPenalty(), KernelMomentPenalty()

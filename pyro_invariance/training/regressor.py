@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from pyro_invariance.inputs.dataset import constant_columns
 from pyro_invariance.training.layout import Layout
-from pyro_invariance.training.losses import Loss
+from pyro_invariance.training.losses.base import Loss
 from pyro_invariance.training.raw_units import Scaling
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_invariance.inputs.dataset import Dataset, response_column
+from pyro_invariance.inputs.dataset import response_column
 from pyro_invariance.inputs.labels import answer_labels
-from pyro_invariance.inputs.table import Levels, Table, listed
+from pyro_invariance.inputs.table import Table
 from pyro_invariance.rows.shards import Shards
 
 
@@ -25,18 +25,6 @@ def numeric_response(table: Table, shards: Shards) -> Tensor:
     if len(table.schema.names) == 1:
         return response_column(table, shards)
     return torch.stack([response_column(table.columns([j]), shards) for j in range(len(table.schema.names))], 1)
-
-
-def with_classes(data: Dataset, classes: Levels | None) -> Dataset:
-    """With the response numbered as these classes, of which the rows may have only some."""
-    if classes is None or data.classes is None:
-        return data
-    if unseen := [label for label in data.classes if label not in classes]:
-        raise ValueError(
-            f"The classes {listed(unseen)} are too rare to occur in the loader's sample. Merge or drop them."
-        )
-    numbers = data.response.new_tensor([classes.index(label) for label in data.classes])
-    return replace(data, response=numbers[data.response.long()], classes=classes)
 
 
 @dataclass(frozen=True)

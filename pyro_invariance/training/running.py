@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from pyro_invariance.inputs.seeding import seeded
 from pyro_invariance.report.progress import progress_line
 from pyro_invariance.training.checkpoint import Checkpoint
-from pyro_invariance.training.losses import Loss
+from pyro_invariance.training.losses.base import Loss
 from pyro_invariance.training.monitor import Monitor, Watched
 from pyro_invariance.training.plan import Plan
 from pyro_invariance.training.problem import Problem

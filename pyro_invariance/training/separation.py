@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from pyro_invariance.stats.environments import Environments
-from pyro_invariance.training.losses import Multinomial
+from pyro_invariance.training.losses.classes import Multinomial
 from pyro_invariance.training.problem import Problem
 
 _SEPARATED = 0.01

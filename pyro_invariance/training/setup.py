@@ -13,7 +13,7 @@ from pyro_invariance.inputs.streams import working_sample
 from pyro_invariance.scm.pyro_internals import independent_copy
 from pyro_invariance.training.frozen import Encoded, Staged
 from pyro_invariance.training.layout import Layout
-from pyro_invariance.training.losses import Loss
+from pyro_invariance.training.losses.base import Loss
 from pyro_invariance.training.problem import Parameters, Problem
 from pyro_invariance.training.regressor import Head, Regressor, learning_batch_norms
 

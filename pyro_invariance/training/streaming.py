@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pyro_invariance.training.monitor import Monitor
 from pyro_invariance.training.moved import invariant_mixes
@@ -16,8 +15,6 @@ from pyro_invariance.training.search import Outcome, rechecked
 
 _STEPS = 4
 """Of the full-batch solver on one block. It starts next to the block's minimum."""
-_UNLIKE_THE_SAMPLE = 0.25
-"""In standard deviations. By chance a block's mean is off by about a hundredth."""
 
 
 def streamed(
@@ -50,15 +47,3 @@ def streamed(
     return rechecked(
         replace(outcome, plan=plan, chosen=path.add(chosen.weight, point, chosen.converged), status=status)
     )
-
-
-def require_like_sample(block: list[Tensor], sample: list[Tensor]) -> None:
-    """Each block must show the whole of the instruments' variation."""
-    for name, rows, everywhere in zip(("y", "the instruments"), block[1:3], sample[1:3], strict=True):
-        rows, everywhere = (part.reshape(len(part), -1).double() for part in (rows, everywhere))
-        rows, everywhere = (part[part.isfinite().all(1)] for part in (rows, everywhere))
-        if ((rows.mean(0) - everywhere.mean(0)).abs() > _UNLIKE_THE_SAMPLE * everywhere.std(0)).any():
-            raise ValueError(
-                f"The loader's rows are sorted: a stretch of {len(rows):,} differs from the rest in {name}. "
-                "Pass DataLoader(..., shuffle=True), or interleave the sources."
-            )

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -16,10 +15,9 @@ from torch import Tensor, nn
 from pyro_invariance.inputs.containers import column_names
 from pyro_invariance.inputs.dataset import Dataset, require_no_identifier
 from pyro_invariance.inputs.labels import class_numbers, read_clusters, read_label_column
-from pyro_invariance.inputs.loader import blocks_of, sample_of
 from pyro_invariance.inputs.seeding import resolve_seed
 from pyro_invariance.inputs.settings import Device, as_names, require_choice, require_count, require_number
-from pyro_invariance.inputs.streams import MOST_HELD_ROWS, working_sample
+from pyro_invariance.inputs.streams import working_sample
 from pyro_invariance.penalties.base import Penalty, require_fixed
 from pyro_invariance.report.progress import progress_line
 from pyro_invariance.rows.shards import Shards
@@ -27,15 +25,16 @@ from pyro_invariance.scm.model import SCM, require_bare, require_scm
 from pyro_invariance.scm.parameters import named_values, restored_on_failure
 from pyro_invariance.training.effects.causal import parameter_root
 from pyro_invariance.training.fit import Fit
-from pyro_invariance.training.losses import Loss, LossFunction, named, require_loss, resolve_loss, takes_labels
+from pyro_invariance.training.loaders import Loader
+from pyro_invariance.training.losses.base import Loss, LossFunction
+from pyro_invariance.training.losses.choice import named, require_loss, resolve_loss, takes_labels
 from pyro_invariance.training.mechanism import mechanism_of, require_roles
 from pyro_invariance.training.monitor import Monitor, TrainingStep
 from pyro_invariance.training.problem import Parameters, Problem
 from pyro_invariance.training.raw_units import Scaling, standardised_layers
-from pyro_invariance.training.responses import numeric_response, with_classes
+from pyro_invariance.training.responses import numeric_response
 from pyro_invariance.training.running import run
 from pyro_invariance.training.setup import Setup
-from pyro_invariance.training.streaming import require_like_sample
 from pyro_invariance.training.whole.learning import Held
 from pyro_invariance.training.whole.workflow import fit_model
 
@@ -180,7 +179,9 @@ class Trainer:
             if y is None and instruments is None:
                 if controls is not None or clusters is not None:
                     raise ValueError("A loader's batches hold its controls, and it takes no clusters. Leave those out.")
-                return self._fit_loader(network, X)
+                read = partial(self.read, clusters=None, device=self.device)
+                sample, loader = Loader.read(X, read, Shards(self.process_group), resolve_seed(self.seed))
+                return self.fit_dataset(network, sample, loader=loader)
             return self.fit_dataset(network, self.read(X, y, instruments, controls, clusters, self.device))
 
     def read(self, X: Any, y: Any, instruments: Any, controls: Any, clusters: Any, device: Device) -> Dataset:
@@ -200,44 +201,20 @@ class Trainer:
         network: nn.Module,
         data: Dataset,
         features: Callable[[Tensor], Tensor] = lambda rows: rows,
-        blocks: tuple[Callable[[], Iterable[Dataset]], int] | None = None,
+        loader: Loader | None = None,
     ) -> Fit:
         """:meth:`fit`, for rows that have been read. The network takes ``features`` of them.
 
-        If they are a sample of a loader, ``blocks`` gives all its rows, and their number.
+        With a ``loader``, they are a sample of it.
         """
         seed, goal = data.shards.first(resolve_seed(self.seed)), self.goal or "prediction"
         with torch.enable_grad():
             setup = Setup.of(network, data, features, partial(self._loss, goal=goal), self.standardize, seed)
-
-            def problems(loss: Loss) -> Iterator[Problem]:
-                return (setup.problem_of(block, loss) for block in (blocks[0]() if blocks else ()))
-
-            outcome = run(self, setup.problem, goal, seed, blocks and (problems, blocks[1]))
+            outcome = run(self, setup.problem, goal, seed, loader and (partial(loader.problems, setup), loader.n))
             if setup.problem.free_intercept:
                 setup.regressor.intercept += setup.problem.intercept()
         fit = Fit.of(*setup.finished(), outcome, data, setup.sample)
-        return replace(fit, n_rows=blocks[1]) if blocks else fit
-
-    def _fit_loader(self, network: nn.Module, loader: Any) -> Fit:
-        shards = Shards(self.process_group)
-        most = MOST_HELD_ROWS // len(shards.gather(None))
-        sample, count = sample_of(loader, most, resolve_seed(self.seed))
-
-        def read(batch: list[Tensor]) -> Dataset:
-            X, y, instruments, controls = (*batch, None)[:4]
-            return self.read(X, y, instruments, controls, None, self.device)
-
-        def blocks() -> Iterator[Dataset]:
-            for block in chain(blocks_of(loader, most), [None]):
-                # All processes stop together. The last few rows are too few for a block.
-                if not all(shards.gather(block is not None and 4 * len(block[0]) >= len(sample[0]))):
-                    return
-                require_like_sample(block, sample)  # type: ignore[arg-type]
-                yield with_classes(read(block), data.classes)  # type: ignore[arg-type]
-
-        data, total = read(sample), sum(shards.gather(count))
-        return self.fit_dataset(network, data, blocks=(blocks, total) if total > data.n + data.dropped else None)
+        return replace(fit, n_rows=loader.n) if loader else fit
 
     def fit_scm(
         self,

@@ -133,7 +133,7 @@ def test_a_small_loader_gives_the_fit_to_its_rows():
 
 
 def test_a_large_loader_is_used_whole_and_must_be_shuffled(monkeypatch):
-    monkeypatch.setattr("pyro_invariance.training.trainer.MOST_HELD_ROWS", 1024)
+    monkeypatch.setattr("pyro_invariance.training.loaders.MOST_HELD_ROWS", 1024)
     rows = tensors(30_000)
     batches = list(zip(*(column.split(700) for column in rows), strict=True))
     fit, peer = trainer(goal="causal").fit(nn.Linear(1, 1), batches), inv.KClass().fit(*rows)

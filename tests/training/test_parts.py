@@ -9,7 +9,8 @@ from torch import nn
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.training.allowance import Allowance
 from pyro_invariance.training.layout import Layout
-from pyro_invariance.training.losses import Loss, resolve_loss
+from pyro_invariance.training.losses.base import Loss
+from pyro_invariance.training.losses.choice import resolve_loss
 from pyro_invariance.training.moved import Moved
 from pyro_invariance.training.objective import Objective
 from pyro_invariance.training.prior import Prior

@@ -12,7 +12,7 @@ from pyro_invariance.stats.intervals import Effect, with_interval
 from pyro_invariance.training.constants import MOST_PARAMETERS
 from pyro_invariance.training.effects.directions import Directions
 from pyro_invariance.training.effects.posterior import by_cluster, posterior_root
-from pyro_invariance.training.losses import Loss
+from pyro_invariance.training.losses.base import Loss
 from pyro_invariance.training.moved import Moved
 from pyro_invariance.training.plan import PlanTable
 from pyro_invariance.training.prior import Prior

@@ -19,7 +19,7 @@ from pyro_invariance.report.summary import Cells, Summary, describe_rows, summar
 from pyro_invariance.scm.observations import count_rows, read_observations, repeat
 from pyro_invariance.stats.intervals import Effect, with_interval
 from pyro_invariance.stats.outcomes import MEANINGS, NotIdentifiedWarning, Status
-from pyro_invariance.training.checks import Check
+from pyro_invariance.training.checks import IDENTIFICATION, Check
 from pyro_invariance.training.fit import Fit
 from pyro_invariance.training.plan import PlanTable
 from pyro_invariance.training.whole.goodness import SiteComparison
@@ -144,7 +144,7 @@ class ModelFit:
 
     def _answer(self, statistic: Callable[..., Tensor], worlds: list[Do], alpha: float, **options: Any) -> Effect:
         require_number("alpha", alpha, below=1)
-        if self.status == "rejected":
+        if any(not check.passed and check.name != IDENTIFICATION for check in self.checks):
             raise ValueError(f"{self.conclusion} To simulate from it all the same, use sample(n, do).")
         estimate, variance = self._questions.ask(statistic, worlds, **options)
         if variance.isinf().any():

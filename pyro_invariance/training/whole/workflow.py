@@ -23,7 +23,7 @@ from pyro_invariance.training.plan import Choice, PlanTable
 from pyro_invariance.training.recurrences import differentiable_recurrences
 from pyro_invariance.training.whole import goodness
 from pyro_invariance.training.whole.fit import ModelFit
-from pyro_invariance.training.whole.learning import Held, learn, shuffled
+from pyro_invariance.training.whole.learning import Held, Learnt, learn, shuffled
 from pyro_invariance.training.whole.questions import Questions, World
 from pyro_invariance.training.whole.scoring import EQUALLY_GOOD
 
@@ -40,24 +40,7 @@ def fit_model(
     """``first`` is a fit of the response's function, which is then left as it is."""
     joint, (response_fit, held) = scm.joint(data), first or (None, None)
     rows = shuffled(read_observations(scm.program, data, joint.observed, settings.missing, clusters), seed)
-    attempts, given = [], [tensor.detach().clone() for tensor in scm.program.tensors()]
-    for number in range(_MOST_ATTEMPTS):
-        monitor.enter("whole model", "then its checks" if number == 0 else f"start {number + 1} of {_MOST_ATTEMPTS}")
-        for tensor, value in zip(scm.program.tensors(), given, strict=True):
-            tensor.data.copy_(value)
-        with differentiable_recurrences(scm.program.modules):
-            learnt = learn(joint, rows, settings, seed + number, monitor.tick, held, number > 0)
-        least_gap = goodness.LEAST_GAP_ON_MINIBATCHES if learnt.log_likelihood is None else goodness.LEAST_GAP
-        attempts.append((learnt, *_compared(scm, joint, rows, settings.alpha, least_gap, seed)))
-        if all(check.passed for check in attempts[-1][1]):
-            break
-        # A rejection may only mean a poor local optimum, unless two searches agree on it.
-        values = sorted(attempt[0].log_likelihood or 0.0 for attempt in attempts)
-        attempts.sort(key=lambda attempt: attempt[0].log_likelihood or 0.0)
-        if learnt.log_likelihood is None or (number and values[-1] - values[-2] < EQUALLY_GOOD):
-            break
-    learnt, checks, comparisons = attempts[-1]
-    learnt.parameters.write(learnt.uncertainty.point)
+    learnt, checks, comparisons = _best_attempt(scm, joint, rows, settings, seed, monitor, held)
     roots = Private({name: rows.values[name] for name in joint.roots})
     questions = Questions(scm, learnt.parameters, learnt.uncertainty, roots, seed)
     if response_fit is not None:
@@ -85,6 +68,31 @@ def fit_model(
     if checks and checks[-1].name == IDENTIFICATION and not checks[-1].passed:
         warnings.warn(checks[-1].explanation, NotIdentifiedWarning, stacklevel=3)
     return fit
+
+
+def _best_attempt(
+    scm: SCM, joint: Joint, rows: Observations, settings: Trainer, seed: int, monitor: Monitor, held: Held | None
+) -> tuple[Learnt, list[Check], list[goodness.SiteComparison]]:
+    """The first that passes its checks, or else the likeliest. Its parameters are left in place."""
+    attempts, given = [], [tensor.detach().clone() for tensor in scm.program.tensors()]
+    for number in range(_MOST_ATTEMPTS):
+        monitor.enter("whole model", "then its checks" if number == 0 else f"start {number + 1} of {_MOST_ATTEMPTS}")
+        for tensor, value in zip(scm.program.tensors(), given, strict=True):
+            tensor.data.copy_(value)
+        with differentiable_recurrences(scm.program.modules):
+            learnt = learn(joint, rows, settings, seed + number, monitor.tick, held, number > 0)
+        least_gap = goodness.LEAST_GAP_ON_MINIBATCHES if learnt.log_likelihood is None else goodness.LEAST_GAP
+        attempts.append((learnt, *_compared(scm, joint, rows, settings.alpha, least_gap, seed)))
+        if all(check.passed for check in attempts[-1][1]):
+            break
+        # A rejection may only mean a poor local optimum, unless two searches agree on it.
+        attempts.sort(key=lambda attempt: attempt[0].log_likelihood or 0.0)
+        values = [attempt[0].log_likelihood or 0.0 for attempt in attempts]
+        if learnt.log_likelihood is None or (number and values[-1] - values[-2] < EQUALLY_GOOD):
+            break
+    learnt = attempts[-1][0]
+    learnt.parameters.write(learnt.uncertainty.point)
+    return attempts[-1]
 
 
 def _compared(
