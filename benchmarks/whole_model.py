@@ -112,9 +112,9 @@ def accuracy():
 
 
 def coverage():
-    header("model", "effect", "RMS error", "95% interval covers", "rejected", "time")
+    header("model", "data sets", "effect", "RMS error", "95% interval covers", "rejected", "time")
     for name, design in (TUNING | UNSEEN).items():
-        row(name, *parametric(design))
+        row(name, design.runs, *parametric(design))
 
 
 def speed():

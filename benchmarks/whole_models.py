@@ -125,6 +125,16 @@ def farm(p):
     sample("Y", dist.LogNormal(log_yield + p("sy", 0.3) * soil + p("ky", 0.4) * skill, scale(p, "ey", 0.15)))
 
 
+def shop(p):
+    coupon, tenure = sample("coupon", dist.Bernoulli(0.5)), sample("tenure", dist.Exponential(0.2))
+    (interest,) = standard("interest")
+    x = sample("X", dist.Bernoulli(logits=p("a0", -1.0) + p("a", 2.0) * coupon + p("ix", 1.2) * interest))
+    plans = p("plans", [0.5, 0.0, -1.0]) + p("xp", [0.0, 0.5, 1.0]) * x[..., None]
+    plan = sample("plan", dist.Categorical(logits=plans + p("ip", [0.0, 0.4, 0.8]) * interest[..., None]))
+    visits = p("py", [-0.5, -0.2, 0.2])[plan] + p("b", 0.4) * x + p("ty", -0.05) * tenure + p("iy", 0.5) * interest
+    sample("Y", dist.NegativeBinomial(scale(p, "size", 5.0), logits=visits))
+
+
 class Design(NamedTuple):
     model: Any
     hidden: list[str]
@@ -143,11 +153,12 @@ TUNING = {
     "four hidden numbers": Design(vectors, ["H"], runs=5),
     "noise sites": Design(noise_sites, ["H", "UX", "UY"]),
     "two hidden causes with proxies": Design(market, ["taste", "quality"], runs=5),
+    "three hidden classes": Design(school, ["kind"]),
 }
 UNSEEN = {
     "clinic (6 sites)": Design(clinic, ["frailty"], 1.0, 3.0),
     "farm (7 sites)": Design(farm, ["soil", "skill"]),
-    "school (5 sites)": Design(school, ["kind"]),
+    "shop (6 sites)": Design(shop, ["interest"]),
 }
 
 

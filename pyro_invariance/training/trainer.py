@@ -210,7 +210,8 @@ class Trainer:
         seed, goal = data.shards.first(resolve_seed(self.seed)), self.goal or "prediction"
         with torch.enable_grad():
             setup = Setup.of(network, data, features, partial(self._loss, goal=goal), self.standardize, seed)
-            outcome = run(self, setup.problem, goal, seed, loader and (partial(loader.problems, setup), loader.n))
+            blocks = (partial(loader.problems, setup), loader.n) if loader else None
+            outcome = run(self, setup.problem, goal, seed, blocks)
             if setup.problem.free_intercept:
                 setup.regressor.intercept += setup.problem.intercept()
         fit = Fit.of(*setup.finished(), outcome, data, setup.sample)

@@ -11,7 +11,7 @@ import whole_models as models
 from pyro.distributions import Normal
 from scipy.stats import multivariate_normal
 from torch import nn
-from whole_models import TUNING, UNSEEN, learnt, scale, standard, true
+from whole_models import TUNING, learnt, scale, standard, true
 
 import pyro_invariance as inv
 
@@ -56,16 +56,9 @@ def test_upstream_interventions_spreads_and_probabilities_are_learnt(linear):
     assert "Y" in fit.summary() and len(fit.plot().lines) == 3
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name
-        for name in TUNING | UNSEEN
-        if name not in ("linear", "four hidden numbers", "two hidden causes with proxies")
-    ],
-)
+@pytest.mark.parametrize("name", [name for name, design in TUNING.items() if design.runs > 5 and name != "linear"])
 def test_every_kind_of_site(name):
-    design = (TUNING | UNSEEN)[name]
+    design = TUNING[name]
     truth, scm = pair(design.model, design.hidden)
     fit, settings = train(scm, truth.sample(1500, seed=3)), [{"X": design.before}, {"X": design.after}]
     before, after = (truth.do(setting).sample(200_000, seed=0)["Y"].double().mean() for setting in settings)

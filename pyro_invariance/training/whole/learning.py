@@ -216,7 +216,7 @@ def _with_given_optimiser(likelihood: Likelihood, settings: Trainer, tick: Tick)
         prior = (point.square() * likelihood.precisions).sum() / 2 / len(likelihood)
         return prior - Quadrature.of(joint, rows, seed).log_likelihood().mean()
 
-    sample = replace(likelihood, rows=take(likelihood.rows, slice(SAMPLE_ROWS)))
+    sample = likelihood.first(SAMPLE_ROWS)
     rough, sizes = rough_fit(sample, tick)
     parameters.write(next(random_starts(sample, rough, sizes)))
     descend_on_minibatches(

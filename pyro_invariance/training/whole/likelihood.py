@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -112,6 +112,8 @@ class Likelihood:
     batch_size: int | None = None
     fineness: int = 1
     """Of the quadrature."""
+    rough_information: Tensor | None = None
+    """That of one row where the search began. Unlike the present one, it does not vanish where a link saturates."""
     hidden_from_priors: bool = False
     """In place of integrating them out. That has no saddle points, and gives a start in any units."""
     only: str | None = None
@@ -119,6 +121,9 @@ class Likelihood:
 
     def __len__(self) -> int:
         return count_rows(self.rows)
+
+    def first(self, count: int) -> Likelihood:
+        return replace(self, rows=take(self.rows, slice(count)))
 
     @cached_property
     def information(self) -> Information:

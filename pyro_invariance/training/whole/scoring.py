@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.inputs.seeding import derive_seed
-from pyro_invariance.scm.observations import take
 from pyro_invariance.scm.parameters import leaves_of
 from pyro_invariance.scm.quadrature import Quadrature
 from pyro_invariance.training.lbfgs import Iterate, descend
@@ -81,7 +80,8 @@ def maximise(
             return previous
         point, promised, used = _round(likelihood, batches, point, min(steps, remaining), negligible / 20, tick)
         remaining, gain = remaining - max(used, steps // 2), value - promised
-        if gain < negligible or promised - 10 * gain > to_beat + EQUALLY_GOOD:
+        is_hopeless = gain < _FAR * len(likelihood) and promised - 10 * gain > to_beat + EQUALLY_GOOD
+        if gain < negligible or is_hopeless:
             return Optimum(point, promised, gain < negligible, likelihood.fineness)
 
 
@@ -106,7 +106,10 @@ def _round(
     if likelihood.hidden_from_priors:
         stretch = _best_length(lambda length: evaluate(-length * last.gradient)[0], last.value) ** 0.5
         last = replace(last, gradient=stretch * last.gradient)
-    initial, is_integrated = last.value, not (likelihood.hidden_from_priors or likelihood.is_network)
+    initial, is_integrated = (
+        last.value,
+        bool(likelihood.joint.continuous) and not (likelihood.hidden_from_priors or likelihood.is_network),
+    )
     if float(last.gradient @ last.gradient) / 2 > tolerance:
         for current in islice(descend(evaluate, last, is_whitened=True), steps):
             tick()
@@ -135,12 +138,14 @@ def _whitening(likelihood: Likelihood, batches: list[Any]) -> Callable[[Tensor, 
         gram.diagonal().mul_(1 + _DAMPING)
     elif not likelihood.hidden_from_priors:
         gram += _DAMPING * information.gram(likelihood.completed(batches))
+    if likelihood.rough_information is not None:
+        gram += _DAMPING * likelihood.rough_information
     extra = precisions + n * _NETWORK_DAMPING * (precisions > 0) + likelihood.is_constrained
     gram = n * gram + extra[dense].diag()
     if is_free is not None:
         gram *= is_free[dense] * is_free[dense, None]
-    # A parameter may do nothing yet, or repeat another.
-    gram.diagonal().copy_((gram.diagonal() * (1 + 1e-9)).where(gram.diagonal() > 0, 1.0))
+    # A parameter may do nothing yet, or repeat others as the logits of a softmax do. Rounding must not move it far.
+    gram.diagonal().copy_((gram.diagonal() * (1 + 1e-6)).where(gram.diagonal() > 0, 1.0))
     root, scales = torch.linalg.cholesky(gram), torch.ones_like(precisions)
     if len(dense) < len(precisions):
         sizes = 4 * n * information.diagonal(batches[0]) + extra
@@ -156,11 +161,13 @@ def _whitening(likelihood: Likelihood, batches: list[Any]) -> Callable[[Tensor, 
 def search(likelihood: Likelihood, tick: Tick, epochs: int | None) -> list[Optimum]:
     """The best optimum, and then any others that are about as good."""
     given, size = likelihood.parameters.read(), Quadrature.size_for(likelihood.joint)
-    sample = first = replace(likelihood, rows=take(likelihood.rows, slice(SAMPLE_ROWS)))
+    rough, sizes = rough_fit(likelihood.first(SAMPLE_ROWS), tick)
+    if not likelihood.is_network:
+        ignoring = replace(likelihood, hidden_from_priors=True)
+        likelihood = replace(likelihood, rough_information=ignoring.information.gram(ignoring.batches(SAMPLE_ROWS)))
+    sample = likelihood.first(SAMPLE_ROWS)
     # The first and longest part of the way is gone on fewer rows.
-    if size > 1 and len(sample) >= 2 * _FIRST_ROWS:
-        first = replace(sample, rows=take(sample.rows, slice(_FIRST_ROWS)))
-    rough, sizes = rough_fit(sample, tick)
+    first = sample.first(_FIRST_ROWS) if size > 1 and len(sample) >= 2 * _FIRST_ROWS else sample
     starts: Iterable[Tensor] = [rough]
     if size > 1:
         starts = islice(random_starts(sample, rough, sizes), 1 if likelihood.is_network else _MOST_STARTS)
