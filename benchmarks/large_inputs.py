@@ -63,15 +63,10 @@ def encoder():
     texts = [f"{rng.choice(OPENINGS)} {rng.choice(THINGS)} was {VERDICTS[k]}." for k in level]
     ids, causal = tokenizer(texts, padding=True, return_tensors="pt")["input_ids"], np.sin(level / 2) + level / 4
     network, y = Reader(AutoModel.from_pretrained(ENCODER)), causal + 2 * h + u / 2
-    header("10,000 texts", "causal error", "status", "time")
+    header("10,000 texts", "causal error", "status")
     for name, settings in {"least squares": {"weight": 0}, '`Trainer(goal="causal")`': {"goal": "causal"}}.items():
-        start = time.perf_counter()
         fit = inv.Trainer(progress=False, **settings).fit(network, ids[:10_000], y[:10_000], a[:10_000])
-        elapsed, error = (
-            time.perf_counter() - start,
-            np.mean((fit.predict(ids[10_000:]).numpy() - causal[10_000:]) ** 2),
-        )
-        row(name, f"{error:.3f}", fit.status, duration(elapsed))
+        row(name, f"{np.mean((fit.predict(ids[10_000:]).numpy() - causal[10_000:]) ** 2):.3f}", fit.status)
 
 
 if __name__ == "__main__":

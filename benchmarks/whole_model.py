@@ -30,14 +30,14 @@ def parametric(design):
     before, after = drawn(truth, design.before, 10**6), drawn(truth, design.after, 10**6)
     effect, results = float((after - before).mean()), []
     for seed in range(SEED, SEED + design.runs):
-        fit, elapsed = fitted(inv.SCM(partial(design.model, learnt), design.hidden), truth.sample(ROWS, seed))
+        fit, _ = fitted(inv.SCM(partial(design.model, learnt), design.hidden), truth.sample(ROWS, seed))
         if fit.status == "rejected":
-            results.append((np.nan, np.nan, 1, elapsed))
+            results.append((np.nan, np.nan, 1))
         else:
             found = fit.average_effect({"X": design.before}, {"X": design.after})
-            results.append(((found.estimate - effect) ** 2, found.lower <= effect <= found.upper, 0, elapsed))
-    error, covered, rejected, elapsed = np.nanmean(results, 0)
-    return f"{effect:.3g}", f"{error**0.5:.2g}", f"{covered:.0%}", f"{rejected:.0%}", duration(elapsed)
+            results.append(((found.estimate - effect) ** 2, found.lower <= effect <= found.upper, 0))
+    error, covered, rejected = np.nanmean(results, 0)
+    return f"{effect:.3g}", f"{error**0.5:.2g}", f"{covered:.0%}", f"{rejected:.0%}"
 
 
 def probit_error(scm, truth):
@@ -112,7 +112,7 @@ def accuracy():
 
 
 def coverage():
-    header("model", "data sets", "effect", "RMS error", "95% interval covers", "rejected", "time")
+    header("model", "data sets", "effect", "RMS error", "95% interval covers", "rejected")
     for name, design in (TUNING | UNSEEN).items():
         row(name, design.runs, *parametric(design))
 
