@@ -57,7 +57,7 @@ class Streams:
     @classmethod
     def of(cls, data: Dataset, sample: Dataset) -> Streams:
         width = sum(len(table.schema.design_names) for table in data.tables)
-        step = max(64, min(2**13, 2**22 // width)) * (1 if data.response.is_cpu else 32)
+        step = max(64, min(SAMPLE_ROWS, 2**22 // width)) * (1 if data.response.is_cpu else 32)
 
         def stream(few: Table | None, whole: Table | None) -> Any:
             if few is None or whole is None:

@@ -11,8 +11,9 @@ from torch import Tensor
 from pyro_invariance.inputs.settings import require_number
 from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.penalties.base import BoundForward, BoundPenalty, Penalty, read_instruments
+from pyro_invariance.penalties.standard_scores import z_scores
 from pyro_invariance.rows.lazy import Matrix, minibatch, n_rows, rowwise, shards_of, total
-from pyro_invariance.rows.shards import ALONE, Shards
+from pyro_invariance.rows.shards import ALONE
 from pyro_invariance.stats.controls import ControlSpace
 from pyro_invariance.stats.null_law import InvarianceTest, studentised_product_and_law, with_lengths
 from pyro_invariance.stats.projection import centred, cross, project_out
@@ -206,10 +207,3 @@ def u_statistic(both: Tensor, m: int) -> Tensor:
     distances = torch.cat([(mean @ mean)[None], mean.new_ones(1), -2 * mean]) @ both  # |left - mean|^2
     pairs = both[2:, 2:].square().sum() - m / (m - 2) * distances[1] + distances[0] * both[0, 1] / ((m - 1) * (m - 2))
     return pairs / (m * (m - 3))
-
-
-def z_scores(residual: Tensor, shards: Shards) -> Tensor:
-    """A constant residual has scores and gradient zero."""
-    deviations = residual - shards.mean(residual)
-    variance = shards.sum(deviations @ deviations) / shards.n_rows(residual)
-    return deviations * variance.masked_fill(variance == 0, torch.inf).rsqrt()

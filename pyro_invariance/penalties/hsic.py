@@ -9,19 +9,12 @@ from torch import Tensor
 from pyro_invariance.inputs.settings import require_choice, require_count, require_number
 from pyro_invariance.inputs.streams import MOST_HELD_ROWS, Stream
 from pyro_invariance.penalties.base import BoundPenalty
-from pyro_invariance.penalties.features import (
-    BoundFeatures,
-    FeaturePenalty,
-)
+from pyro_invariance.penalties.features import BoundFeatures, FeaturePenalty
 from pyro_invariance.penalties.groups import BoundGroups
 from pyro_invariance.penalties.instrument_kernel import InstrumentKernel
 from pyro_invariance.penalties.kernels import KERNELS, bandwidth_pair
-from pyro_invariance.penalties.residual_kernel import (
-    BumpProduct,
-    bumps,
-    lattice,
-    robust_standardise,
-)
+from pyro_invariance.penalties.residual_kernel import BumpProduct, bumps, lattice
+from pyro_invariance.penalties.standard_scores import robust_scores
 from pyro_invariance.rows.chunks import chunk_rows, in_steps
 from pyro_invariance.rows.lazy import total
 from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, raw_sums
@@ -107,7 +100,7 @@ class _BoundHSIC(BoundFeatures):
 
     def standardise(self, residual: Tensor) -> Tensor:
         if self.scale is None:
-            return robust_standardise(residual, self.shards)
+            return robust_scores(residual, self.shards)
         return (residual - self.shards.sample(residual, MOST_HELD_ROWS).median()) / self.scale
 
     def residual_features(self, standard: Tensor) -> Tensor:

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from pyro_invariance.inputs.settings import require_choice, require_count
 from pyro_invariance.inputs.streams import Stream
-from pyro_invariance.penalties.features import BoundFeatures, FeaturePenalty, z_scores
+from pyro_invariance.penalties.features import BoundFeatures, FeaturePenalty
 from pyro_invariance.penalties.groups import BoundGroups
 from pyro_invariance.penalties.instrument_kernel import InstrumentKernel
 from pyro_invariance.penalties.kernels import KERNELS
+from pyro_invariance.penalties.standard_scores import z_scores
 from pyro_invariance.rows.lazy import total
 from pyro_invariance.stats.groups import group_sums
 from pyro_invariance.stats.null_law import InvarianceTest, NullLaw

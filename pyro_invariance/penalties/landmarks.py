@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.penalties.kernels import KernelRows, Placement
-from pyro_invariance.rows.chunks import chunk_rows
+from pyro_invariance.rows.chunks import chunk_rows, uninitialised
 from pyro_invariance.rows.lazy import Matrix, rowwise
 from pyro_invariance.stats.projection import centred
 
@@ -38,9 +38,7 @@ class Landmarks:
 
     def features(self, rows: KernelRows) -> Tensor:
         """F, shape (n, rank), with ``F F'`` never above the kernel matrix. Row i loses ``1 - |F_i|^2``."""
-        shape = (self.rank, len(rows))  # long columns suit every later product
-        # NumPy asks for huge pages, which saves a third of the time on a million rows.
-        features = (torch.from_numpy(np.empty(shape)) if self.triangle.is_cpu else self.triangle.new_empty(shape)).T
+        features = uninitialised(self.rank, len(rows), like=self.triangle).T  # long columns suit every later product
         step = chunk_rows(self.rank, features.device)
         for target, chunk in zip(features.split(step), self.feature_chunks(rows, step), strict=True):
             target.copy_(chunk)

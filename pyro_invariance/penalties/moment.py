@@ -13,9 +13,9 @@ from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.penalties.features import (
     BoundFeatures,
     FeaturePenalty,
-    z_scores,
 )
 from pyro_invariance.penalties.groups import BoundGroups
+from pyro_invariance.penalties.standard_scores import z_scores
 from pyro_invariance.rows.lazy import n_rows, rowwise, total
 from pyro_invariance.stats.controls import ControlSpace
 from pyro_invariance.stats.groups import Indicators, count_categories, group_shares

@@ -10,41 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_invariance.penalties.features import z_scores
 from pyro_invariance.penalties.kernels import SMALLEST_EXPONENT, TO_BASE_TWO
 from pyro_invariance.rows.chunks import chunk_rows
-from pyro_invariance.rows.shards import Shards
 
 WHITENED_BANDWIDTH = 1.5
 MEDIAN_RULE_BANDWIDTH = 0.6745  # of a standard normal sample
-_RIDGE = 0.015
-_CLIP = 4.0
-
-
-def robust_standardise(residual: Tensor, shards: Shards) -> Tensor:
-    """Standardise so that the values, once clipped at 4, have mean 0 and variance 1 (Huber's proposal 2).
-
-    Without outliers this is the usual z-score. With them it keeps the bulk of the rows from being squeezed
-    into a point, and unlike a median it leaves the penalty smooth.
-    """
-    n = shards.n_rows(residual)
-    standard = z_scores(residual, shards)
-    clipped = 0
-    while True:
-        outside = standard.detach().abs() > _CLIP
-        count = int(shards.sum(outside.count_nonzero()))
-        if count <= clipped:
-            return standard
-        # Given which rows are clipped, both equations have a closed form.
-        clipped = count
-        lean = _CLIP * float(shards.sum(standard.detach()[outside].sign().sum())) / (n - clipped)
-        room = n - _CLIP**2 * clipped - lean**2 * (n - clipped)
-        deviations = residual - shards.sum(residual.masked_fill(outside, 0).sum()) / (n - clipped)
-        inside = deviations.masked_fill(outside, 0)
-        spread = shards.sum(inside @ inside)
-        if room <= 0 or spread <= 1e-24 * shards.sum(deviations.detach() @ deviations.detach()):
-            return standard  # nearly all rows are tied
-        standard = deviations * (room / spread).sqrt() - lean
+_RIDGE = 0.015  # of the total variance: whitening further would weigh noise in the tails
 
 
 @cache

@@ -12,15 +12,17 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from pyro_invariance.rows.chunks import uninitialised
 from pyro_invariance.rows.shards import ALONE, Shards
 
-_KEPT_CELLS = 2**26
+_KEPT_CELLS, _KEPT_COLUMNS = 2**26, 16
+"""A cache holds 256 MB, or 64 bytes a row if that is more: less than a fit needs for its vectors anyway."""
 
 
 class LazyRows:
     """``function(*operands)``, computed for the rows that are asked for.
 
-    With ``keep``, values are rounded to float32 and the first 256 MB of them are remembered.
+    With ``keep``, values are rounded to float32 and the first ones are remembered.
     """
 
     def __init__(
@@ -30,7 +32,8 @@ class LazyRows:
         self._kept: dict[int, Tensor] = {}
         self._last: tuple[slice | None, Tensor] = (None, first := function(*(part[:1] for part in operands)))
         self.shape: tuple[int, ...] = (len(operands[0]), *first.shape[1:])
-        self.device, self.dtype, self._room = first.device, first.dtype, _KEPT_CELLS // max(1, first.numel())
+        self.device, self.dtype = first.device, first.dtype
+        self._room = max(_KEPT_CELLS, _KEPT_COLUMNS * len(self)) // max(1, first.numel())
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -105,7 +108,8 @@ class _Total(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-        gradients = {i: torch.empty_like(one) for i, one in enumerate(ctx.operands) if ctx.needs_input_grad[i + 2]}
+        wanted = [i for i, is_wanted in enumerate(ctx.needs_input_grad[2:]) if is_wanted]
+        gradients = {i: uninitialised(*ctx.operands[i].shape, like=ctx.operands[i]) for i in wanted}
         for rows in ctx.slices:
             chunks = [one[rows].detach().requires_grad_(i in gradients) for i, one in enumerate(ctx.operands)]
             with torch.enable_grad():
@@ -120,7 +124,13 @@ class _Collect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Callable[[Tensor], Tensor], operand: LazyRows, *parameters: Tensor) -> Tensor:
         ctx.function, ctx.operand, ctx.parameters = function, operand, parameters
-        return torch.cat([function(operand[rows]) for rows in operand.slices()])
+        first, *rest = operand.slices()
+        values = function(operand[first])
+        whole = uninitialised(len(operand), *values.shape[1:], like=values)
+        whole[first] = values
+        for rows in rest:
+            whole[rows] = function(operand[rows])
+        return whole
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:

@@ -14,7 +14,6 @@ from pyro_invariance.inputs.seeding import permutations
 from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.rows.chunks import chunk_rows, in_steps
 from pyro_invariance.rows.lazy import Matrix, n_rows, rowwise, total
-from pyro_invariance.stats.projection import cross
 
 
 @dataclass(frozen=True)
@@ -138,7 +137,12 @@ def studentised_product_and_law(
             return function(products.float()).double()
         return total(in_steps(of_few, 8 * chunk_rows(width, left.device)), stretched, right)
 
-    usual = torch.linalg.eigvalsh(cross(left, left))[-1] * torch.linalg.eigvalsh(cross(right, right))[-1] / n
+    def plain_sums(some: Tensor, other: Tensor) -> Tensor:
+        return torch.cat([(some.T @ some).flatten(), (other.T @ other).flatten(), (some.T @ other).flatten()])
+
+    widths = left.shape[1], right.shape[1]
+    *grams, moments = total(plain_sums, left, right).split([widths[0] ** 2, widths[1] ** 2, width])
+    usual = math.prod(torch.linalg.eigvalsh(gram.view(k, k))[-1] for gram, k in zip(grams, widths, strict=True)) / n
     if usual <= 1e-12 * n:
         return 0.0, NullLaw(0.0, 0.0, 0.0)
     if products is not None and len(products) < width:  # their own Gram matrix is smaller, with the same spectrum
@@ -151,13 +155,13 @@ def studentised_product_and_law(
     spectrum, rounded = variances * weights, directions.float()
 
     def own_pairs(rows: Tensor) -> Tensor:
-        energy = (rows @ rounded).square_().double()
-        lengths = energy.sum(1)
-        return torch.stack([lengths @ lengths, lengths @ (3 * (energy @ spectrum) - 2 * lengths.square())])
+        energy = (rounded.T @ rows.T).square_()
+        lengths, weighted = energy.sum(0).double(), (spectrum.float() @ energy).double()
+        return torch.stack([lengths @ lengths, lengths @ (3 * weighted - 2 * lengths.square())])
 
     # Moments over random signs of the rows: a row paired with itself adds to the mean only.
     squares, cubes = (torch.stack([spectrum.square().sum(), spectrum.pow(3).sum()]) - over_products(own_pairs)).tolist()
-    statistic = float((cross(left, right).flatten() @ directions).square().sum())
+    statistic = float((moments @ directions).square().sum())
     return statistic, NullLaw(float(spectrum.sum()), 2 * squares, _skewness(squares, cubes))
 
 
@@ -173,7 +177,8 @@ def cluster_sums(function: Callable[..., Tensor], clusters: Stream, *operands: M
 
 
 def outer_products(left: Tensor, right: Tensor) -> Tensor:
-    return (left.contiguous()[:, :, None] * right.contiguous()[:, None, :]).flatten(1)
+    """Of each pair of rows, flattened. Features are stored column by column, and so is the result."""
+    return (left.T.contiguous()[:, None] * right.T.contiguous()).flatten(end_dim=1).T
 
 
 def _skewness(sum_of_squares: float, sum_of_cubes: float) -> float:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 from scipy.special import chdtrc
 
 from pyro_invariance.training.constants import INFLATION
@@ -41,7 +40,7 @@ def inflation(path: Path, fit: Candidate, alpha: float) -> Check:
     p_value = None
     if tighter := [other for other in path.candidates if other.loss * INFLATION <= fit.loss and other.p_value < alpha]:
         nearest = max(tighter, key=lambda other: other.loss)
-        p_value = path.p_value(path.problem.at(fit.point)[1] - path.problem.at(nearest.point)[1])
+        p_value = path.p_value(lambda rows: rows.at(fit.point)[1] - rows.at(nearest.point)[1])
     explanation = "The loss rose only by variation that is unrelated to the instruments, which hides any dependence."
     return Check.of("inflation", p_value is None or p_value < alpha, p_value, explanation)
 
@@ -52,11 +51,10 @@ def agreement(mean_path: Path, mean_fit: Candidate, fit: Candidate, moved: Moved
     With few parameters, the excess of its statistic is a sharper test, with a degree of freedom per moved predictor.
     """
     problem = mean_path.problem
-    residual = problem.at(fit.point)[1]
-    p_value = mean_path.p_value(residual)
+    judged = mean_path.candidate(fit.weight, fit.point, fit.converged)
+    p_value = judged.p_value
     if not problem.is_flexible:
-        with torch.no_grad():
-            excess = len(problem) * (float(mean_path.bound.value(residual, None)) - mean_fit.penalty)
+        excess = len(problem) * (judged.penalty - mean_fit.penalty)
         p_value = min(1.0, 2 * min(p_value, float(chdtrc(len(moved.columns), max(excess, 0.0)))))
     explanation = f"The fit under independence contradicts the conditional mean (p = {p_value:.2g})."
     return Check.of("agreement", p_value >= alpha, p_value, explanation)

@@ -14,6 +14,8 @@ TUNED_ROUNDS = range(3, 30)
 """The rounds in which the evidence sets a prior. Earlier, it would take a new network for a line and keep it one."""
 NEGLIGIBLE_GAIN = 3.0
 """In chi-square units for a round. Following a network further made fits slower and no better."""
+FAR_OFF = 20.0
+"""In chi-square units for each parameter: a gain on a sample of the rows that chance cannot explain."""
 
 DECAYS = (0.3, 1.25, 5.0, 20.0, 80.0)
 """The weight decays that held-out rows choose from. The weakest comes first, since decay kills units for good."""
@@ -43,6 +45,8 @@ WEIGHT_FACTOR = 8
 """Between two fits of a path: each is still a good start for the next."""
 CLEAR_LEVEL = 0.001
 """A p-value below this is no accident of the level. It is asked for where a wrong verdict would cost the estimate."""
+DECISIVE_LEVEL = 1e-12
+"""If a sample of the rows rejects at this level, all rows would too, and are not asked."""
 INFLATION = 1.25
 """Losses that differ by this factor differ for a reason: between two fits, or between training and held-out rows."""
 EXACT_FIT = 1e-5

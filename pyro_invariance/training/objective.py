@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyro_invariance.penalties.base import Penalty
 from pyro_invariance.training.allowance import Allowance
-from pyro_invariance.training.constants import TRUSTED_ROWS
+from pyro_invariance.training.constants import FAR_OFF, TRUSTED_ROWS
 from pyro_invariance.training.prior import Prior
 from pyro_invariance.training.problem import Problem
 
@@ -75,6 +75,23 @@ class Objective:
         self.problem.parameters.write(point)
         with torch.no_grad():
             return float(self.value().nan_to_num(torch.inf, torch.inf, torch.inf))
+
+    def on_held_rows(self) -> Objective:
+        """The loss keeps at least one row's worth of weight."""
+        held = self.problem.held
+        weight = min(self.weight, len(held))
+        return replace(self, problem=held, weight=weight, allowance=self.held_allowance, held_allowance=None)
+
+    def is_far_better(self, point: Tensor, other: Tensor) -> bool:
+        """Whether even the held rows show that the first point is better. Only where there are more rows than those."""
+        own = self.on_held_rows()
+        gain = len(own.problem) * (own.value_at(other) - own.value_at(point))
+        return self.problem.shards.first(gain > FAR_OFF * len(point))
+
+    def better(self, point: Tensor, other: Tensor) -> Tensor:
+        if self.problem.pilot and self.is_far_better(point, other):
+            return point
+        return min(point, other, key=self.value_at)
 
     def value_and_gradient(self, point: Tensor) -> tuple[float, Tensor]:
         self.problem.parameters.write(point)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from pyro_invariance.penalties.base import Penalty
+from pyro_invariance.penalties.base import BoundPenalty, Penalty
 from pyro_invariance.stats.weight_search import edge_of_acceptance
-from pyro_invariance.training.constants import EXACT_FIT, WEIGHT_FACTOR
+from pyro_invariance.training.constants import DECISIVE_LEVEL, EXACT_FIT, WEIGHT_FACTOR
 from pyro_invariance.training.objective import Objective
+from pyro_invariance.training.problem import Problem
 from pyro_invariance.training.solvers import Report, Solution, Solver
+
+ResidualOf = Callable[[Problem], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,18 +47,29 @@ class Path:
         """The w of ``loss / loss of a constant + w * penalty``."""
         return weight / self.objective.unit * self.objective.reference / self.problem.loss_of_constant
 
-    def add(self, weight: float, point: Tensor, converged: bool) -> Candidate:
-        loss, residual = self.problem.at(point)
+    def candidate(self, weight: float, point: Tensor, converged: bool) -> Candidate:
+        loss, whole = self.problem.at(point)
+        bound, residual, p_value = self._judged(lambda rows: whole if rows is self.problem else rows.at(point)[1])
         with torch.no_grad():
-            penalty = float(self.bound.value(residual, None))
-        self.candidates.append(Candidate(weight, point, loss, penalty, self.p_value(residual), converged))
+            return Candidate(weight, point, loss, float(bound.value(residual, None)), p_value, converged)
+
+    def add(self, weight: float, point: Tensor, converged: bool) -> Candidate:
+        self.candidates.append(self.candidate(weight, point, converged))
         return self.candidates[-1]
 
-    def p_value(self, residual: Tensor) -> float:
-        if self.problem.shards.std(residual) < EXACT_FIT * self.problem.spread:
-            return 1.0
-        with torch.no_grad():
-            return float(self.bound.test_vector(residual).p_value)
+    def p_value(self, residual_of: ResidualOf) -> float:
+        return self._judged(residual_of)[2]
+
+    def _judged(self, residual_of: ResidualOf) -> tuple[BoundPenalty, Tensor, float]:
+        """The penalty, residual and p-value of the rows that settle the test. The held rows are asked first."""
+        for rows in filter(None, (self.problem.pilot, self.problem)):
+            bound, residual, p_value = rows.bind_residual(self.penalty), residual_of(rows), 1.0
+            if rows.shards.std(residual) >= EXACT_FIT * rows.spread:
+                with torch.no_grad():
+                    p_value = float(bound.test_vector(residual).p_value)
+            if rows is self.problem.pilot and self.problem.shards.first(p_value) < DECISIVE_LEVEL:
+                break
+        return bound, residual, p_value
 
     def fit(self, weight: float, start: Tensor) -> Candidate:
         return self.add(weight, *self.solver.minimise(replace(self.objective, weight=weight), start, self.report)[:2])

@@ -136,7 +136,9 @@ class Problem:
         else:
             prediction, response = map(self.shards.joined, (self.function(self.inputs[rows]), self.response[rows]))
             shards = ALONE
-        return prediction + shards.mean(response - prediction) if self.free_intercept else prediction, response, shards
+        if self.free_intercept:
+            prediction = prediction + shards.sum(response.sum(0) - prediction.sum(0)) / shards.n_rows(response)
+        return prediction, response, shards
 
     def intercept(self) -> Tensor:
         with torch.no_grad():

@@ -145,14 +145,15 @@ class Search:
         # and where the instruments move only the spread, the conditional-mean fit can be anywhere.
         path.objective = replace(mean_path.objective, penalty=path.penalty, unit=path.objective.unit)
         objective, self.path = replace(path.objective, weight=plan.least), path
-        start = min((mean_fit.point, ordinary.point), key=objective.value_at)
+        start = objective.better(mean_fit.point, ordinary.point)
         fit = self._accepted(path, path.fit(plan.least, start))
-        made = self._checked(path, fit).checks
+        independent = self._checked(path, fit)
+        made = independent.checks
         in_mean = plan.moved is None or plan.moved.in_mean
         if plan.may_weaken and plan.moved and in_mean:
             made += (checks.agreement(mean_path, mean_fit, fit, plan.moved, plan.alpha),)
         if all(check.passed for check in made):
-            return replace(self._checked(path, fit), checks=made)
+            return replace(independent, checks=made)
 
         if self._ordinary_is_enough(mean_path):
             kept = mean_path.ordinary

@@ -62,6 +62,10 @@ class FullBatch:
         if not (objective.weight or problem.is_network or problem.is_linear):
             # From afar, an undamped step can leap onto a plateau, as where a positive parameter underflows.
             point = _descend(objective, point, None, min(remaining, 4 * ROUND_STEPS), tolerance, report)[0]
+        if problem.pilot and not problem.is_network:
+            # Steps on the held rows cost next to nothing, so they go the long way.
+            near = problem.shards.first(self.minimise(objective.on_held_rows(), point, lambda _: None).point)
+            point = near if objective.is_far_better(near, point) else point
         damping = 0.01 if problem.is_network else 0.0
         is_fitted = objective.allowance or any(getattr(module, "starts_fitted", False) for module in problem.modules)
         first_tuned = 0 if is_fitted or not tune else TUNED_ROUNDS.start
@@ -74,6 +78,8 @@ class FullBatch:
             point, values, predicted = _descend(objective, point, whitening, steps, tolerance, report)
             remaining -= max(1, len(values) - 1)
             is_settled = values[0] - values[-1] < negligible_gain(objective) and number >= first_tuned
+            # The tangents of a linear function never change, so another round would only repeat a pass over the rows.
+            is_settled |= bool(problem.pilot) and problem.is_linear and remaining > 0 and not tune
             if is_settled or remaining <= 0:
                 break
             achieved = values[0] - values[:2][-1]
@@ -124,7 +130,7 @@ def _descend(
         )
     point, values = start, [first.value]
     # In whitened coordinates the gradient tells what is left to gain, before a line search is lost in rounding.
-    rounding = max(1e-14, torch.finfo(objective.problem.parameters.tensors[0].dtype).eps / 100) if whitening else 0.0
+    rounding = _least_promise(objective.problem) if whitening else 0.0
     promise = float(first.gradient @ first.gradient) / 2
     for current in descend(evaluate, first, is_whitened=whitening is not None) if promise > rounding else ():
         report(point := start + change(current.point, False))
@@ -134,6 +140,12 @@ def _descend(
         if len(values) > steps or (len(values) > window and values[-1 - window] - current.value < tolerance):
             break
     return point, values, promise
+
+
+def _least_promise(problem: Problem) -> float:
+    """The gain for which a step is not worth taking: rounding, or on many rows a tenth of a standard error at most."""
+    rounding = max(1e-14, torch.finfo(problem.parameters.tensors[0].dtype).eps / 100)
+    return max(rounding, min(1e-9, 0.01 / len(problem))) if problem.pilot else rounding
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ PENALTIES = [
 @pytest.mark.parametrize("controlled", [False, True])
 def test_a_lazy_penalty_equals_the_whole_one(penalty, controlled, monkeypatch):
     monkeypatch.setattr(lazy, "_KEPT_CELLS", 5000)  # so that some chunks are kept and others recomputed
+    monkeypatch.setattr(lazy, "_KEPT_COLUMNS", 1)
     x, y, a, w = mixed_rows(900)
     data = Dataset.read(x, y, a, w if controlled else None, missing="raise", device=None)
     chunked = [streams.Stream(t, lazy.LazyRows(torch.clone, [t.values], data.shards, 128)) for t in data.tables[1:]]

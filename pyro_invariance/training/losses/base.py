@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from pyro_invariance.rows.shards import ALONE, Shards
 
@@ -37,8 +38,7 @@ class Loss:
 
     def __call__(self, prediction: Tensor, response: Tensor) -> Tensor:
         """The mean over these rows."""
-        residual = response - prediction
-        return residual @ residual / len(residual)
+        return mse_loss(prediction, response)
 
     def residual(self, prediction: Tensor, response: Tensor, shards: Shards = ALONE) -> Tensor:
         return response - prediction
