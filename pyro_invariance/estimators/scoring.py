@@ -6,6 +6,7 @@ from typing import Any
 
 from pyro_invariance.inputs.dataset import read_fit_rows
 from pyro_invariance.inputs.labels import Labels, read_labels
+from pyro_invariance.stats.groups import group_sums
 
 
 def worst_environment_error(y: Any, prediction: Any, environments: Any = None) -> float:
@@ -22,7 +23,7 @@ def worst_environment_error(y: Any, prediction: Any, environments: Any = None) -
     codes = Labels.of(tables["environments"]).codes
     errors = (tables["y"].values - tables["prediction"].values)[:, 0].square()
     sizes = codes.bincount()
-    return float((errors.new_zeros(len(sizes)).index_add(0, codes, errors) / sizes).max())
+    return float((group_sums(errors, codes, len(sizes)) / sizes).max())
 
 
 def worst_environment_scorer() -> Any:

@@ -18,8 +18,8 @@ from pyro_invariance.inputs.table import listed
 from pyro_invariance.report.summary import Summary, describe_rows, summarise
 from pyro_invariance.stats.boosting import in_fixed_order
 from pyro_invariance.stats.environments import Environments, as_anchors, is_labelled
-from pyro_invariance.stats.first_stage import Standardiser
 from pyro_invariance.stats.price import Price
+from pyro_invariance.stats.projection import Standardiser
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -123,3 +123,10 @@ def permutations(n: int, count: int, seed: int, device: torch.device) -> Iterato
     generator = torch.Generator().manual_seed(seed)
     for _ in range(count):
         yield torch.randperm(n, generator=generator, device="cpu").to(device)
+
+
+def random_signs(like: Tensor, seed: int) -> Iterator[Tensor]:
+    """Vectors of -1 and 1, without end and the same on every device."""
+    generator = torch.Generator().manual_seed(seed)
+    while True:
+        yield torch.randn(len(like), generator=generator, device="cpu").sign().to(like)

@@ -15,7 +15,8 @@ from pyro_invariance.penalties.exact import ExactHSIC
 from pyro_invariance.penalties.kernels import KERNELS, KernelRows, bandwidth_pair
 from pyro_invariance.penalties.landmarks import Landmarks, centred_features
 from pyro_invariance.rows.chunks import chunk_rows
-from pyro_invariance.stats.groups import Indicators, group_shares, group_sums
+from pyro_invariance.stats.groups import group_shares, group_sums
+from pyro_invariance.stats.indicators import Indicators
 from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, permutation_test, raw_sums
 
 _FEWEST_ROWS_FOR_GAMMA = 20

@@ -87,7 +87,7 @@ def _multiply_factors(matrices: Sequence[_KernelMatrix], rows: Tensor | slice, w
         return _multiply_low_rank(features, weights)
     cells, codes = reduce(lambda one, other: one * (other.max() + 1) + other, labels).unique(return_inverse=True)
     (factor,) = features or [weights.new_ones(len(weights), 1)]
-    sums = (group_sums(factor * column[:, None], codes[:, None], len(cells)) for column in weights.T)
+    sums = (group_sums(factor * column[:, None], codes, len(cells)) for column in weights.T)
     return torch.stack([(factor * one[codes]).sum(1) for one in sums], 1)
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from pyro_invariance.penalties.features import BoundFeatures, u_statistic
 from pyro_invariance.rows.chunks import chunk_rows, in_steps
 from pyro_invariance.rows.lazy import minibatch, total
-from pyro_invariance.stats.groups import Indicators, group_sums
+from pyro_invariance.stats.groups import group_sums
+from pyro_invariance.stats.indicators import Indicators
 from pyro_invariance.stats.null_law import with_lengths
 
 

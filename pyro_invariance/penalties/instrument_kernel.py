@@ -12,7 +12,8 @@ from pyro_invariance.penalties.landmarks import stream_features
 from pyro_invariance.penalties.residual_kernel import whitening
 from pyro_invariance.rows.lazy import n_rows, rowwise
 from pyro_invariance.stats.controls import ControlSpace
-from pyro_invariance.stats.groups import Indicators, count_categories, group_shares
+from pyro_invariance.stats.groups import count_categories, group_shares
+from pyro_invariance.stats.indicators import Indicators
 from pyro_invariance.stats.projection import cross, orthonormal_basis, project_out, require_free_instruments
 
 _WIDEN = 1.5

@@ -18,9 +18,10 @@ from pyro_invariance.penalties.groups import BoundGroups
 from pyro_invariance.penalties.standard_scores import z_scores
 from pyro_invariance.rows.lazy import n_rows, rowwise, total
 from pyro_invariance.stats.controls import ControlSpace
-from pyro_invariance.stats.groups import Indicators, count_categories, group_shares
+from pyro_invariance.stats.groups import cluster_sums, count_categories, group_shares
+from pyro_invariance.stats.indicators import Indicators
 from pyro_invariance.stats.linear.robust import self_normalised_p_value
-from pyro_invariance.stats.null_law import InvarianceTest, cluster_sums
+from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.projection import (
     cross,
     orthonormal_basis,

@@ -25,4 +25,4 @@ def uninitialised(*shape: int, like: Tensor) -> Tensor:
     """As ``like.new_empty``. NumPy asks for huge pages, so a long vector of its making fills five times faster."""
     if not like.is_cpu or not math.prod(shape):
         return like.new_empty(shape)
-    return torch.from_numpy(np.empty(math.prod(shape) * like.itemsize, np.uint8)).view(like.dtype).view(shape).detach()
+    return torch.from_numpy(np.empty(shape, f"i{like.itemsize}")).view(like.dtype)

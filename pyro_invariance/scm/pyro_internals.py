@@ -139,6 +139,8 @@ def independent_copy(network: nn.Module) -> nn.Module:
                     "Make it a PyroParam, or infer it by SVI with invariance_factor."
                 )
             module._pyro_context = _NeverActive()
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # copying scatters the weights, which cuDNN wants in one block
     return network
 
 

@@ -14,8 +14,8 @@ from pyro_invariance.inputs.streams import SAMPLE_ROWS
 from pyro_invariance.inputs.table import Schema, Table
 from pyro_invariance.rows.chunks import chunk_rows
 from pyro_invariance.rows.shards import ALONE, Shards
-from pyro_invariance.stats.first_stage import Standardiser
 from pyro_invariance.stats.fixed_effects import category_sizes
+from pyro_invariance.stats.projection import Standardiser
 
 FOLDS = 4
 LARGE_SHIFT = 3.0

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pyro_invariance.stats.groups import group_sums
+
 LEAST_VARIANCE, MOST_VARIANCE = 1e-6, 1e6
 
 
@@ -46,7 +48,7 @@ class Evidence:
             covariance = torch.cholesky_inverse(torch.linalg.cholesky(precision))
             mean = covariance @ cross / noise
             shares = (1 - covariance.diagonal() / variances[owner]).clamp(min=0)
-            squares, determined = (torch.zeros_like(variances).index_add(0, owner, t) for t in (mean**2, shares))
+            squares, determined = (group_sums(t, owner, len(variances)) for t in (mean**2, shares))
             variances = (squares / (determined + 1e-9)).clamp(LEAST_VARIANCE, MOST_VARIANCE).where(free, variances)
             misfit = sums[-1, -1] - mean @ (2 * cross - gram @ mean)
             noise = max(1e-8, float(misfit / (n - determined.sum()).clamp(min=1)))

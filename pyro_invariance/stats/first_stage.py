@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_invariance.inputs.dataset import constant_columns
 from pyro_invariance.stats.evidence import Evidence
 from pyro_invariance.stats.groups import group_sums
 from pyro_invariance.stats.splines import SmoothCurves
@@ -18,17 +17,6 @@ Transform = Callable[[Tensor], Tensor]
 _MOST_SPLINES, _FEWEST_SPLINES = 36, 8
 _ALL_SPLINES = 128
 """Shared among the columns, since the cost grows with the square of their number."""
-
-
-class Standardiser:
-    """The map that gives these rows mean zero and variance one. Constant columns become zero."""
-
-    def __init__(self, columns: Tensor) -> None:
-        self.centre = columns.mean(0)
-        self.factors = (columns - self.centre).square().mean(0).rsqrt().masked_fill(constant_columns(columns), 0)
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        return (rows - self.centre) * self.factors
 
 
 class AdditiveCurves:

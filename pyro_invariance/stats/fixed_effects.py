@@ -19,6 +19,7 @@ from torch import Tensor
 
 from pyro_invariance.inputs.table import Schema
 from pyro_invariance.rows.shards import Shards
+from pyro_invariance.stats.groups import group_sums
 
 MOST_DUMMIES = 12
 """A label control with more categories is absorbed."""
@@ -32,7 +33,7 @@ def label_positions(schema: Schema, more_than: int = 0) -> list[int]:
 def category_sizes(codes: Tensor, count: int, weights: Tensor | None, shards: Shards) -> Tensor:
     """The weight of each category's rows."""
     weights = torch.ones_like(codes, dtype=torch.float64) if weights is None else weights.double()
-    return shards.sum(weights.new_zeros(count).index_add_(0, codes, weights))
+    return shards.sum(group_sums(weights, codes, count))
 
 
 class FixedEffects:

@@ -1,15 +1,15 @@
-"""The indicators of a label column, whose products with other columns are sums by category."""
+"""Sums by category or by cluster."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.inputs.table import Table
 from pyro_invariance.rows.lazy import Matrix, n_rows, total
-from pyro_invariance.stats.null_law import FeatureMoments, NullLaw
 
 
 def count_categories(table: Table) -> int:
@@ -19,42 +19,15 @@ def count_categories(table: Table) -> int:
 
 
 def group_sums(values: Tensor, codes: Tensor, count: int) -> Tensor:
-    """Shape (count, c), for values (n, c) and category numbers (n, 1)."""
-    return values.new_zeros(count, values.shape[1]).index_add_(0, codes[:, 0].long(), values.contiguous())
+    """Shape (count, ...), for values (n, ...) and category numbers (n,) or (n, 1)."""
+    return values.new_zeros(count, *values.shape[1:]).index_add_(0, codes.flatten().long(), values.contiguous())
 
 
 def group_shares(codes: Matrix, count: int) -> Tensor:
     return total(lambda some: group_sums(torch.ones_like(some), some, count), codes)[:, 0] / n_rows(codes)
 
 
-@dataclass(frozen=True)
-class Indicators:
-    """The features ``scales * (indicators - shares)``, which are centred and never formed."""
-
-    scales: Tensor
-    shares: Tensor
-
-    def times(self, sums: Tensor) -> Tensor:
-        """``values' features``, from the values' :func:`group_sums`."""
-        return (sums.T - sums.sum(0).outer(self.shares)) * self.scales
-
-    @property
-    def lengths(self) -> Tensor:
-        """The squared length of each category's features."""
-        return self.scales.square() * (1 - 2 * self.shares) + (self.scales * self.shares).square().sum()
-
-    def product_and_law(self, sums: Tensor, gram: Tensor) -> tuple[float, NullLaw]:
-        """As :func:`cross_product_and_law`, from the group sums of other features and their raw Gram matrix."""
-        left = FeatureMoments.from_raw_sums(gram)
-        # The covariance is diag(a) - v v', with b the squares of v.
-        n, a = left.n, self.scales.square() * self.shares
-        b = a * self.shares
-        rest, mixed = b.sum(), a @ b
-        moments = [
-            n * (a.sum() - rest),
-            n**2 * (a @ a - 2 * mixed + rest**2),
-            n**3 * (a.pow(3).sum() - 3 * a.square() @ b + 3 * rest * mixed - rest**3),
-            n * self.shares @ self.lengths.square(),
-        ]
-        law = NullLaw.under_permutation(left, FeatureMoments(n, *torch.stack(moments).tolist()))
-        return float(self.times(sums).square().sum()), law
+def cluster_sums(function: Callable[..., Tensor], clusters: Stream, *operands: Matrix) -> Tensor:
+    """The sum within each cluster of a function that gives a vector for each row."""
+    count = count_categories(clusters.sample)
+    return total(lambda codes, *rows: group_sums(function(*rows), codes, count), clusters.values, *operands)

@@ -14,6 +14,7 @@ from pyro_invariance.inputs.seeding import permutations
 from pyro_invariance.inputs.streams import Stream
 from pyro_invariance.rows.chunks import chunk_rows, in_steps
 from pyro_invariance.rows.lazy import Matrix, n_rows, rowwise, total
+from pyro_invariance.stats.groups import cluster_sums
 
 
 @dataclass(frozen=True)
@@ -163,17 +164,6 @@ def studentised_product_and_law(
     squares, cubes = (torch.stack([spectrum.square().sum(), spectrum.pow(3).sum()]) - over_products(own_pairs)).tolist()
     statistic = float((moments @ directions).square().sum())
     return statistic, NullLaw(float(spectrum.sum()), 2 * squares, _skewness(squares, cubes))
-
-
-def cluster_sums(function: Callable[..., Tensor], clusters: Stream, *operands: Matrix) -> Tensor:
-    """The sum within each cluster of a function that gives a vector for each row."""
-    count = len(clusters.sample.schema.levels[0] or ())
-
-    def of_few(codes: Tensor, *rows: Tensor) -> Tensor:
-        values = function(*rows)
-        return values.new_zeros(count, values.shape[1]).index_add_(0, codes[:, 0].long(), values)
-
-    return total(of_few, clusters.values, *operands)
 
 
 def outer_products(left: Tensor, right: Tensor) -> Tensor:

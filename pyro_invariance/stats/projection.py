@@ -46,6 +46,21 @@ def standard_columns(columns: Tensor) -> Tensor:
     return unit_columns(columns).mul_(len(columns) ** 0.5)
 
 
+class Standardiser:
+    """The map that gives these rows mean zero and variance one. Constant columns become zero."""
+
+    def __init__(self, columns: Tensor) -> None:
+        self.centre = columns.mean(0)
+        self.factors = (columns - self.centre).square().mean(0).rsqrt().masked_fill(constant_columns(columns), 0)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return (rows - self.centre) * self.factors
+
+    @property
+    def spreads(self) -> Tensor:
+        return torch.where(self.factors > 0, 1 / self.factors, 0)
+
+
 def cross(left: Matrix, right: Matrix) -> Tensor:
     return total(lambda some, other: some.T @ other, left, right)
 

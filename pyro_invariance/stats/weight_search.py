@@ -18,19 +18,23 @@ def edge_of_acceptance(
     tolerance: float,
     steps: int,
 ) -> float:
-    """Narrow a bracket of (slack, p-value) pairs until a p-value lies in ``[alpha, alpha (1 + tolerance)]``.
+    """Narrow a bracket of (OLS share, p-value) pairs until a p-value lies in ``[alpha, alpha (1 + tolerance)]``.
 
-    The slack is ``1 / (1 + weight)``, or 1 - kappa: in it, the root of a linear model's statistic is close to a
-    straight line. Returns the greatest accepted slack that was tried. ``p_value`` may be noisy, since only its side
-    of ``alpha`` moves the bracket.
+    The OLS share is the part of the objective that is the ordinary loss: ``1 / (1 + weight)``, or 1 - kappa. In it,
+    the root of a linear model's statistic is close to a straight line. Returns the greatest accepted share that was
+    tried. ``p_value`` may be noisy, since only its side of ``alpha`` moves the bracket.
     """
     ceiling = min(alpha * (1 + tolerance), (1 + alpha) / 2)
     tried = dict([rejected, accepted])
 
-    def distance(slack: float) -> float:
-        if slack not in tried:
-            tried[slack] = p_value(slack)
-        return 0.0 if alpha <= tried[slack] <= ceiling else _deviate(tried[slack]) - _deviate((alpha + ceiling) / 2)
+    def distance(ols_share: float) -> float:
+        if ols_share not in tried:
+            tried[ols_share] = p_value(ols_share)
+        return (
+            0.0
+            if alpha <= tried[ols_share] <= ceiling
+            else _deviate(tried[ols_share]) - _deviate((alpha + ceiling) / 2)
+        )
 
     brentq(
         distance,
@@ -41,7 +45,7 @@ def edge_of_acceptance(
         maxiter=steps,
         disp=False,
     )
-    return max(slack for slack, p in tried.items() if p >= alpha)
+    return max(ols_share for ols_share, p in tried.items() if p >= alpha)
 
 
 def _deviate(p: float) -> float:

@@ -1,4 +1,4 @@
-"""The classes that a file may name. Files hold bare names, so a class may move but keeps its name and attributes."""
+"""The classes that a file may name. Files hold bare names, so a class may move but keeps its name."""
 
 from __future__ import annotations
 
@@ -15,6 +15,12 @@ TEXT_TYPES = {
     "decimal": (decimal.Decimal, decimal.Decimal),
 }
 """Labels that are stored as their text, and how to read that."""
+STORED_NAMES = {
+    "_fitted_ols_share": "_fitted_slack",
+    "liml_ols_share": "liml_slack",
+    "rival_error_ratio": "rival_slack",
+}
+"""Attributes that have another name in files than in the code."""
 CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 TREE_FIELDS = "left_child", "right_child", "feature", "threshold"
 

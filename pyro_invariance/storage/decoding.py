@@ -13,7 +13,9 @@ from pyro_invariance.rows.private import Private
 from pyro_invariance.scm.model import SCM
 from pyro_invariance.scm.parameters import named_tensors
 from pyro_invariance.scm.pyro_internals import independent_copy
-from pyro_invariance.storage.classes import CONTAINERS, TEXT_TYPES, TREE_FIELDS, known_classes
+from pyro_invariance.storage.classes import CONTAINERS, STORED_NAMES, TEXT_TYPES, TREE_FIELDS, known_classes
+
+_ATTRIBUTES = {stored: name for name, stored in STORED_NAMES.items()}
 
 
 class Decoder:
@@ -89,6 +91,7 @@ class Decoder:
 
     def read_object(self, name: str, state: dict[str, Any]) -> Any:
         value = object.__new__(_known(name))
+        state = {_ATTRIBUTES.get(key, key): node for key, node in state.items()}
         if isinstance(value, nn.Module):
             nn.Module.__init__(value)
             nn.Module.__setstate__(value, self._named(state))

@@ -13,7 +13,7 @@ from pyro_invariance.rows.private import Private
 from pyro_invariance.scm.model import SCM
 from pyro_invariance.scm.parameters import named_tensors
 from pyro_invariance.scm.program import Program
-from pyro_invariance.storage.classes import CONTAINERS, TEXT_TYPES, TREE_FIELDS, is_own, name_of
+from pyro_invariance.storage.classes import CONTAINERS, STORED_NAMES, TEXT_TYPES, TREE_FIELDS, is_own, name_of
 
 _BLANK_MODULE = vars(nn.Module())
 _MODULE_CONTENTS = "training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
@@ -117,7 +117,7 @@ class Encoder:
         state = {key: part for key, part in (value.__getstate__() or {}).items() if key != "_sklearn_version"}
         if isinstance(value, nn.Module):
             state = {key: part for key, part in state.items() if key in _MODULE_CONTENTS or key not in _BLANK_MODULE}
-        return ["object", name, self._named(state)]
+        return ["object", name, self._named({STORED_NAMES.get(key, key): part for key, part in state.items()})]
 
 
 def _is_users_code(module: nn.Module) -> bool:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.inputs.streams import Streams
-from pyro_invariance.stats.first_stage import AdditiveCurves, Explaining, FirstStage, Standardiser, unskewing
+from pyro_invariance.stats.first_stage import AdditiveCurves, Explaining, FirstStage, unskewing
+from pyro_invariance.stats.projection import Standardiser
 from pyro_invariance.training.explaining import RANK, ExplainingFeatures, jointly, kernel_features
 from pyro_invariance.training.moved import Moved
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from pyro_invariance.inputs.table import Table
 from pyro_invariance.penalties.kernels import KernelRows, Placement
 from pyro_invariance.penalties.landmarks import Landmarks
-from pyro_invariance.stats.first_stage import AdditiveCurves, Explaining, Standardiser
+from pyro_invariance.stats.first_stage import AdditiveCurves, Explaining
+from pyro_invariance.stats.projection import Standardiser
 
 RANK = 48  # of each group: the cost of the evidence grows with the cube of the features
 

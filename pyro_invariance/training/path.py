@@ -85,9 +85,9 @@ class Path:
         """The fit at the edge of acceptance, which lies between these two."""
         best = accepted
 
-        def p_value(slack: float) -> float:
+        def p_value(ols_share: float) -> float:
             nonlocal best
-            fit = self.fit(1 / slack - 1, best.point)
+            fit = self.fit(1 / ols_share - 1, best.point)
             best = fit if fit.p_value >= alpha else best
             return fit.p_value
 

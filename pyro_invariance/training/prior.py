@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.stats.evidence import LEAST_VARIANCE
+from pyro_invariance.stats.groups import group_sums
 from pyro_invariance.training.constants import BIAS_SCALE, DECAYS, LEAST_DETERMINED, REVIVAL_SCORE, VARIANCE_RANGE
 from pyro_invariance.training.problem import Problem
 
@@ -44,7 +45,7 @@ class Prior:
         owner, is_input = torch.cat(owners), problem.response.new_tensor(inputs).bool()
         variances = problem.response.new_tensor(scales).square() / (DECAYS[0] if decay is None else decay)
         is_learnt = torch.full_like(is_input, decay is None)
-        is_zero = torch.zeros_like(variances).index_add(0, owner, problem.parameters.read().abs()) == 0
+        is_zero = group_sums(problem.parameters.read().abs(), owner, len(variances)) == 0
         is_off = is_learnt & is_input & is_zero
         return cls(owner, variances.masked_fill(is_off, LEAST_VARIANCE), is_learnt, is_input, is_off)
 
@@ -66,7 +67,7 @@ class Prior:
 
     def revived(self, scores: Tensor, by_chance: Tensor) -> Prior:
         """Given each parameter's squared gradient, and what that would be by chance."""
-        excess = torch.zeros_like(self.variances).index_add(0, self.owner, scores - REVIVAL_SCORE * by_chance)
+        excess = group_sums(scores - REVIVAL_SCORE * by_chance, self.owner, len(self.variances))
         is_wanted = self.is_off & (excess > 0)
         return replace(self, variances=self.variances.masked_fill(is_wanted, _MODEST), is_off=self.is_off & ~is_wanted)
 

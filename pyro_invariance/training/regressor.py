@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from pyro_invariance.inputs.dataset import constant_columns
+from pyro_invariance.scm.pyro_internals import independent_copy
 from pyro_invariance.training.layout import Layout
 from pyro_invariance.training.losses.base import Loss
 from pyro_invariance.training.raw_units import Scaling
@@ -97,7 +98,7 @@ class Regressor(nn.Module):
 
         Where its outer linear layers cannot absorb the scaling, that is in extra entries, which make loading fail.
         """
-        head, network, rows = self.head, copy.deepcopy(self.network), design[:256]
+        head, network, rows = self.head, independent_copy(self.network), design[:256]
         layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear) and layer.weight.requires_grad]
         with torch.no_grad():
             offset = self.intercept + head.centre + (0 if head.offset is None else head.spread * head.offset)

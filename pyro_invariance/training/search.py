@@ -10,9 +10,10 @@ from torch import Tensor
 
 from pyro_invariance.penalties.base import Penalty
 from pyro_invariance.stats.controls import exposure
-from pyro_invariance.stats.first_stage import AdditiveCurves, Standardiser
+from pyro_invariance.stats.first_stage import AdditiveCurves
 from pyro_invariance.stats.outcomes import Status
 from pyro_invariance.stats.price import Price
+from pyro_invariance.stats.projection import Standardiser
 from pyro_invariance.training import checks
 from pyro_invariance.training.allowance import Allowance
 from pyro_invariance.training.averaging import posterior_mean

@@ -107,7 +107,7 @@ def test_invalid_instruments_are_rejected(rng, goal):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_drowning_the_dependence_in_an_irrelevant_predictor_is_rejected(seed):
+def test_hiding_the_dependence_in_an_irrelevant_predictor_is_rejected(seed):
     a, h, e, f, irrelevant = np.random.default_rng(seed).normal(size=(5, 1000))
     X = np.column_stack([a + h + e / 2, irrelevant])
     with pytest.warns(inv.NotInvariantWarning):

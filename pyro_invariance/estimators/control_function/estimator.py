@@ -21,11 +21,10 @@ from pyro_invariance.inputs.table import listed
 from pyro_invariance.report.figures import plot_curve
 from pyro_invariance.report.summary import Summary, describe_rows, summarise
 from pyro_invariance.stats.controls import exposure
-from pyro_invariance.stats.first_stage import Standardiser
 from pyro_invariance.stats.intervals import Effect, with_interval
 from pyro_invariance.stats.outcomes import NotIdentifiedWarning, NotInvariantWarning, Status
 from pyro_invariance.stats.price import Price
-from pyro_invariance.stats.projection import require_full_rank
+from pyro_invariance.stats.projection import Standardiser, require_full_rank
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

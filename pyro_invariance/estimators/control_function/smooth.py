@@ -10,6 +10,7 @@ from torch import Tensor
 from pyro_invariance.estimators.control_function.variables import ControlVariables
 from pyro_invariance.stats.evidence import Evidence, owners
 from pyro_invariance.stats.first_stage import AdditiveCurves
+from pyro_invariance.stats.groups import group_sums
 
 _BANDS = (3, 8, 16)
 """Where a column's curves are split by roughness. Each band has its own variance, so the data choose the smoothness."""
@@ -96,7 +97,7 @@ class SmoothFit:
         sums, design = columns.T @ columns, columns[:, :-1]
 
         # Each group starts by explaining a tenth of y. The lines of X and of V are never shrunk.
-        sizes = sums.new_zeros(len(own) + len(others)).index_add(0, owner, sums.diagonal()[:-1]) / len(y)
+        sizes = group_sums(sums.diagonal()[:-1], owner, len(own) + len(others)) / len(y)
         is_free = torch.ones_like(sizes, dtype=torch.bool)
         is_free[0] = is_free[len(own) % len(sizes)] = False
         variances = (0.1 / sizes.clamp(min=1e-6)).where(is_free, _LINE_VARIANCE)

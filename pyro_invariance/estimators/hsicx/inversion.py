@@ -56,7 +56,7 @@ def conf_set(
 def _least_dependent(bound: BoundFeatures, residual: Tensor, free: Tensor, unmoved: Tensor) -> Tensor:
     """Gauss-Newton over additions of the free columns.
 
-    Free to grow, a column that the instruments do not move would drown any dependence. Such columns may make up at
+    Free to grow, a column that the instruments do not move would hide any dependence. Such columns may make up at
     most half of the residual's variance.
     """
 

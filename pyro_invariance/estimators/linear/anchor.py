@@ -121,9 +121,11 @@ class AnchorRegression(LinearEstimator):
         mse = np.square(factors.values(residuals)).sum(0) / factors.n
         return AnchorPath(np.array(gammas, float), coef, others[:, intercept:], others[:, :intercept].sum(1), mse)
 
-    def _along_path(self, slacks: np.ndarray) -> np.ndarray:
+    def _along_path(self, ols_shares: np.ndarray) -> np.ndarray:
         """With this fit's penalties. A lasso needs a finite gamma."""
-        return self._solve(self._factors, list(1 / slacks.clip(min=slacks[-2] if self._penalties[1] else 1e-300)))
+        return self._solve(
+            self._factors, list(1 / ols_shares.clip(min=ols_shares[-2] if self._penalties[1] else 1e-300))
+        )
 
     def _candidates(self) -> Sequence[float]:
         return self.gammas if self.gammas is not None else GAMMAS[:-1] if self._penalties[1] else GAMMAS

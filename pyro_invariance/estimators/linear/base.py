@@ -109,14 +109,14 @@ class LinearEstimator(RegressorMixin, Estimator):
         """The trade-off between prediction and invariance along the K-class path, with this fit marked."""
         check_is_fitted(self)
         factors = self._factors
-        slacks = np.append(np.geomspace(1, 0.01 / factors.n, 60), 0)
-        coefs = [*self._along_path(slacks), self.coef_]
+        ols_shares = np.append(np.geomspace(1, 0.01 / factors.n, 60), 0)
+        coefs = [*self._along_path(ols_shares), self.coef_]
         losses = [factors.sums_of_squares(coef)[1] / factors.n for coef in coefs]
         p_values = list(map(self._p_value, coefs))
         return plot_trade_off(losses[:-1], p_values[:-1], (losses[-1], p_values[-1]), self._level, ax)
 
-    def _along_path(self, slacks: np.ndarray) -> np.ndarray:
-        return np.array([self._factors.path.coef(slack) for slack in slacks])
+    def _along_path(self, ols_shares: np.ndarray) -> np.ndarray:
+        return np.array([self._factors.path.coef(ols_share) for ols_share in ols_shares])
 
     def _terms(self) -> tuple[list[str], np.ndarray]:
         """The names and coefficients of the predictors, the controls that were not absorbed, and any intercept."""
@@ -160,8 +160,8 @@ class InstrumentalEstimator(LinearEstimator):
         self._inference = Inference(self._factors, noise)
         return noise
 
-    def _fuller_slack(self, constant: float) -> float:
-        return self._factors.path.liml_slack + constant / self._factors.residual_df
+    def _fuller_ols_share(self, constant: float) -> float:
+        return self._factors.path.liml_ols_share + constant / self._factors.residual_df
 
     def anderson_rubin(self, value: Any = 0.0, name: str | int | None = None, *, critical: str = "f") -> InvarianceTest:
         """Test that the causal coefficients equal ``value``, or that the one called ``name`` does.

@@ -8,25 +8,25 @@ from pyro_invariance.stats.linear.factorisation import Factorisation
 from pyro_invariance.stats.linear.noise import Noise
 
 
-def coefficient_covariance(data: Factorisation, slack: float, noise: Noise, many: bool) -> tuple[np.ndarray, float]:
+def coefficient_covariance(data: Factorisation, ols_share: float, noise: Noise, many: bool) -> tuple[np.ndarray, float]:
     """Of the coefficients of the control columns and then of X, with the degrees of freedom of their t statistics.
 
     ``many`` takes the terms of LIML's own first-order condition, whose scatter is a robust form of Bekker's (1994).
     The textbook sandwich uses the fitted predictors, which is right only while the instruments are few.
     """
     path, c, used = data.path, data.controls.shape[1], data.c + data.d
-    residual = data.residual(path.coef(slack))
+    residual = data.residual(path.coef(ols_share))
     # How the coefficients respond to a unit step along each orthonormal control, and each of X's directions.
     regressors, response = data.predictors @ path.directions, np.zeros((c + data.d, c + data.d))
     response[:c] = data.column_coef(-np.hstack([data.controls, regressors]))
     response[c:, c:] = path.directions
-    curvature, values = np.concatenate([np.ones(c), path.curvature(slack)]), data.values(residual)
+    curvature, values = np.concatenate([np.ones(c), path.curvature(ols_share)]), data.values(residual)
     if type(noise) is Noise:
         return values @ values / noise.df(used) * (response / curvature) @ response.T, noise.df(used)
     if many:
         regressors = regressors - np.outer(residual, values @ data.values(regressors)) / (values @ values)
     fitted = data.instruments @ (data.Z.T @ data.values(regressors))
-    share = slack if many or slack == 1 else 0.0
+    share = ols_share if many or ols_share == 1 else 0.0
     steps, response = np.hstack([data.controls, share * regressors + (1 - share) * fitted]), response / curvature
 
     def sandwich(definite: bool) -> np.ndarray:

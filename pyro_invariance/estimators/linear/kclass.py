@@ -95,27 +95,29 @@ class KClass(InstrumentalEstimator):
         data, rows = self._read(
             X, y, instruments, controls, sample_weight=sample_weight, clusters=clusters, group=process_group
         )
-        slack, self._causal = self._slack()
+        ols_share, self._causal = self._ols_share()
         noise, factors = self._prepare_inference(data, rows), self._factors
         is_robust = type(noise) is not Noise
         self._tests_robustly = is_robust and not self._inference.refusal
-        self._is_two_stage = slack == 0
-        self._keep(data, factors.path.coef(slack), "fixed")
-        self.kappa_, self._fitted_slack = 1 - slack, slack
+        self._is_two_stage = ols_share == 0
+        self._keep(data, factors.path.coef(ols_share), "fixed")
+        self.kappa_, self._fitted_ols_share = 1 - ols_share, ols_share
         # Classical errors need no rows, so they wait until they are asked for.
         self._sandwich = None
         if is_robust and self._has_errors:
-            many = self.covariance == "auto" and slack not in (0, 1)
-            self._sandwich = coefficient_covariance(factors, slack, noise, many)
+            many = self.covariance == "auto" and ols_share not in (0, 1)
+            self._sandwich = coefficient_covariance(factors, ols_share, noise, many)
         return self
 
     @property
     def _has_errors(self) -> bool:
         check_is_fitted(self)
-        return self._causal or self._fitted_slack == 1
+        return self._causal or self._fitted_ols_share == 1
 
     def _covariance(self) -> tuple[np.ndarray, float]:
-        return self._sandwich or coefficient_covariance(self._factors, self._fitted_slack, Noise(self._factors), False)
+        return self._sandwich or coefficient_covariance(
+            self._factors, self._fitted_ols_share, Noise(self._factors), False
+        )
 
     def _errors(self) -> tuple[np.ndarray, float]:
         """In the order of :meth:`_terms`; and their degrees of freedom."""
@@ -146,28 +148,28 @@ class KClass(InstrumentalEstimator):
             return None
         return math.nan if self._factors.layout.absorbed else float(self._errors()[0][-1])
 
-    def _slack(self) -> tuple[float, bool]:
+    def _ols_share(self) -> tuple[float, bool]:
         """1 - kappa, and whether it estimates the causal effect."""
         kappa = self.kappa.lower().replace(" ", "") if isinstance(self.kappa, str) else self.kappa
         kappa = _NAMED.get(kappa, kappa) if isinstance(kappa, str) else kappa
         factors = self._factors
         if isinstance(kappa, numbers.Real) and math.isfinite(kappa):
-            slack, causal = 1 - float(kappa), kappa == 1
+            ols_share, causal = 1 - float(kappa), kappa == 1
         elif kappa == "liml":
-            slack, causal = self._fuller_slack(0), True
+            ols_share, causal = self._fuller_ols_share(0), True
         elif fuller := _FULLER.fullmatch(str(kappa)):
-            slack, causal = self._fuller_slack(float(fuller[1] or 1)), True
+            ols_share, causal = self._fuller_ols_share(float(fuller[1] or 1)), True
         else:
             raise ValueError(f'kappa must be a number, "ols", "2sls", "liml" or "fuller(a)", but got {self.kappa!r}.')
-        if (causal or slack < 0) and factors.path.rank < factors.d:
+        if (causal or ols_share < 0) and factors.path.rank < factors.d:
             raise ValueError(
                 f"The model is under-identified: {factors.k} instrument(s) move the {factors.d} predictors in only "
                 f"{factors.path.rank} direction(s), so kappa={self.kappa!r} has no solution. Add instruments, or use "
                 "PULSE or AnchorRegression(gamma=inf) for the most predictive invariant model."
             )
-        if factors.path.curvature(slack).min() <= 0:
+        if factors.path.curvature(ols_share).min() <= 0:
             raise ValueError(f"kappa={self.kappa!r} is so large that the loss has no minimum. Use 'liml' or less.")
-        return slack, causal
+        return ols_share, causal
 
     def conf_int(self, alpha: float = 0.05) -> np.ndarray:
         """Wald intervals of shape (d, 2). With weak instruments they cover too rarely: use :meth:`conf_set`."""

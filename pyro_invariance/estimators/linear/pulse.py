@@ -116,9 +116,9 @@ class PULSE(InstrumentalEstimator):
                 f"With {noise.count} clusters, the test of {factors.k} instrument(s) could hardly ever reject. "
                 "Use more clusters or fewer instruments."
             )
-        slack, status = self._search()
-        self._keep(data, factors.path.coef(slack), status)
-        self.kappa_ = 1 - slack
+        ols_share, status = self._search()
+        self._keep(data, factors.path.coef(ols_share), status)
+        self.kappa_ = 1 - ols_share
         if status == "rejected":
             warnings.warn(f"{MEANINGS[status]} {_FALLBACK}", NotInvariantWarning, stacklevel=3)
         self.price_.warn(stacklevel=3)
@@ -131,16 +131,16 @@ class PULSE(InstrumentalEstimator):
     def _search(self) -> tuple[float, Status]:
         path = self._factors.path
 
-        def p_value(slack: float) -> float:
-            return self._p_value(path.coef(slack))
+        def p_value(ols_share: float) -> float:
+            return self._p_value(path.coef(ols_share))
 
         # The classical statistic falls all the way to LIML; the robust one need not, so it is checked on a grid.
-        slacks = [*np.geomspace(1, 0.01 / self._factors.n, 80), 0.0] if self._tests_robustly else [1.0, 0.0]
-        if self.beyond_2sls and path.liml_slack < 0 < path.curvature(path.liml_slack).min():
-            slacks += list(np.linspace(0, path.liml_slack, 21 if self._tests_robustly else 2)[1:])
+        ols_shares = [*np.geomspace(1, 0.01 / self._factors.n, 80), 0.0] if self._tests_robustly else [1.0, 0.0]
+        if self.beyond_2sls and path.liml_ols_share < 0 < path.curvature(path.liml_ols_share).min():
+            ols_shares += list(np.linspace(0, path.liml_ols_share, 21 if self._tests_robustly else 2)[1:])
         last = None
-        for slack in slacks:
-            point = float(slack), p_value(slack)
+        for ols_share in ols_shares:
+            point = float(ols_share), p_value(ols_share)
             if point[1] < self.alpha:
                 last = point
             elif last is None:
@@ -149,7 +149,7 @@ class PULSE(InstrumentalEstimator):
                 return edge_of_acceptance(
                     p_value, last, point, alpha=self.alpha, tolerance=1e-11, steps=200
                 ), "invariant"
-        return self._fuller_slack(4), "rejected"
+        return self._fuller_ols_share(4), "rejected"
 
     def summary(self) -> Summary:
         """The coefficients, Anderson-Rubin sets, diagnostics, and what may be concluded."""

@@ -113,13 +113,13 @@ class NILE(CurveEstimator):
         require_full_rank(rows.predictors.design(), data.predictors.schema.design_names)
         space = None if rows.controls is None else _control_space(rows, rows.controls)
         path = SplinePath(rows, splines, of_instruments, self.smoothing, self.instrument_smoothing, space)
-        status, slack = self._search(path)
-        coefficients = path.solve(slack)
+        status, ols_share = self._search(path)
+        coefficients = path.solve(ols_share)
         test = path.test(coefficients)
         self.splines_, self.spline_coef_, self.ordinary_spline_coef_ = splines, coefficients, path.solve(1.0)
         self.status_, self.statistic_, self.p_value_ = status, test.statistic, test.p_value
-        self.weight_ = 1 / slack - 1 if self.weight == "auto" else float(self.weight)
-        self.smoothing_ = path.smoothing_at(slack) / (abs(slack) or 1.0)
+        self.weight_ = 1 / ols_share - 1 if self.weight == "auto" else float(self.weight)
+        self.smoothing_ = path.smoothing_at(ols_share) / (abs(ols_share) or 1.0)
         self.instrument_smoothing_, self.instrument_p_values_ = path.instrument_smoothing, path.relevance()
         self.intercept_, self.n_rows_ = path.mean, path.n
         self.control_coef_, self._schemas = np.zeros(0), data.schemas
@@ -137,16 +137,16 @@ class NILE(CurveEstimator):
         return self
 
     def _search(self, path: SplinePath) -> tuple[Status, float]:
-        """The status and the slack, which is ``1 / (1 + weight)``."""
+        """The status and the OLS share, which is ``1 / (1 + weight)``."""
         if self.weight != "auto":
             return "fixed", 1 / (1 + float(self.weight))
 
-        def p_value(slack: float) -> float:
-            return path.test(path.solve(slack)).p_value
+        def p_value(ols_share: float) -> float:
+            return path.test(path.solve(ols_share)).p_value
 
         if (ordinary := p_value(1.0)) >= self.alpha:
             return "unconstrained", 1.0
-        least = path.least_slack()
+        least = path.least_ols_share()
         if (best := p_value(least)) < self.alpha:
             return "rejected", min(1.0, _FALLBACK_ROWS / path.n)
         bracket = (1.0, ordinary), (least, best)

@@ -21,7 +21,7 @@ from pyro_invariance.stats.null_law import InvarianceTest
 from pyro_invariance.stats.price import Price
 from pyro_invariance.stats.projection import centred, cross
 
-_LEAST_SLACK = 1e-6
+_LEAST_OLS_SHARE = 1e-6
 
 
 class SplinePath:
@@ -74,24 +74,24 @@ class SplinePath:
         smoothed = self.shrinkage[:, None] * self.scores
         self.smoothed_gram = product(smoothed.T, smoothed)
 
-    def smoothing_at(self, slack: float) -> float:
+    def smoothing_at(self, ols_share: float) -> float:
         """The factor of the roughness, once the objective is divided by ``1 + weight``."""
-        return self.smoothing if self.is_smoothing_scaled or slack == 0 else self.smoothing * slack
+        return self.smoothing if self.is_smoothing_scaled or ols_share == 0 else self.smoothing * ols_share
 
-    def solve(self, slack: float) -> np.ndarray:
-        gram = slack * self.gram + (1 - slack) * self.smoothed_gram
-        system = gram[:-1, :-1] + self.smoothing_at(slack) * self.roughness
-        if slack == 0 and self.smoother.rank < self.splines.n_free:
+    def solve(self, ols_share: float) -> np.ndarray:
+        gram = ols_share * self.gram + (1 - ols_share) * self.smoothed_gram
+        system = gram[:-1, :-1] + self.smoothing_at(ols_share) * self.roughness
+        if ols_share == 0 and self.smoother.rank < self.splines.n_free:
             raise ValueError("The instruments are too few for weight=inf to determine the fit. Use a finite weight.")
         return np.linalg.solve(system, gram[:-1, -1])
 
-    def least_slack(self) -> float:
-        """Many categories fit part of the confounding, which a slack below zero takes out again, as in LIML."""
+    def least_ols_share(self) -> float:
+        """Many categories fit part of the confounding, which an OLS share below zero takes out again, as in LIML."""
         if not self.n_dummies or not self.is_smoothing_scaled:
-            return _LEAST_SLACK
-        explained = (
-            self.smoothed_gram + self.smoothing * np.pad(self.roughness, (0, 1)) + 1e-10 * np.diag(self.gram.diagonal())
-        )
+            return _LEAST_OLS_SHARE
+        explained = self.smoothed_gram + self.smoothing * np.pad(self.roughness, (0, 1))
+        # Above the rounding of either term, which for a nearly straight fit is mostly that of the roughness.
+        explained += np.diag(1e-10 * self.gram.diagonal() + 1e-14 * explained.diagonal())
         of_liml = -1 / linalg.eigh(self.gram - self.smoothed_gram, explained, eigvals_only=True)[-1]
         return max(0.99 * of_liml, -self.n_dummies / (self.free_rows - 1 - self.n_dummies))
 

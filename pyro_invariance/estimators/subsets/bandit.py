@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.estimators.subsets.linked import LinkedSets, link_of
-from pyro_invariance.estimators.subsets.moments import Adjustment, Moments, Units, with_intercept
+from pyro_invariance.estimators.subsets.moments import Moments
+from pyro_invariance.estimators.subsets.stacks import Adjustment, with_intercept
 from pyro_invariance.estimators.subsets.tails import bonferroni
 from pyro_invariance.inputs.labels import Labels
+from pyro_invariance.stats.projection import Standardiser
 
 SPARE_ROWS = 6
 _RIDGE = 1e-6  # of one row: it only settles directions that an action's rows do not span
@@ -73,7 +75,7 @@ def estimate_propensities(design: Tensor, actions: Labels, environments: Labels)
 
 
 def standard_features(design: Tensor) -> Tensor:
-    return with_intercept(Units.of(design).standardise(design))
+    return with_intercept(Standardiser(design)(design))
 
 
 class _Regression:
@@ -148,7 +150,7 @@ class DoublyRobust:
                 self.left_out.append((name, log.actions.names[action]))
         if len(cells) > 1:
             noise = torch.cat([fit.residuals for _, fit, _ in cells]).square().mean()
-            scale = Units.of(outcomes[:, None]).inverse
+            scale = Standardiser(outcomes).factors
             adjustments = [fit.adjustment(*arguments, noise) for _, fit, arguments in cells]
             standardised = [Adjustment(part.scores * scale, part.variance * scale**2) for part in adjustments]
             tested = [cell[0] for cell in cells]

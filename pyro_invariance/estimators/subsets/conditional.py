@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.estimators.subsets.linked import link_of, unseen_variance
-from pyro_invariance.estimators.subsets.moments import sums_by_cluster
+from pyro_invariance.estimators.subsets.stacks import sums_by_cluster
 from pyro_invariance.estimators.subsets.tails import bonferroni, log_chi2_tail
 from pyro_invariance.inputs.labels import MIN_ENVIRONMENT_ROWS, Labels
 from pyro_invariance.rows.chunks import chunk_rows

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyro_invariance.estimators.subsets.moments import Units, factorise, with_intercept
+from pyro_invariance.estimators.subsets.moments import factorise
+from pyro_invariance.estimators.subsets.stacks import with_intercept
 from pyro_invariance.inputs.seeding import permutations, seeded
 from pyro_invariance.scm.pyro_internals import independent_copy
+from pyro_invariance.stats.projection import Standardiser
 
 _FOLDS = 3
 _STEPS, _BATCH, _LEARNING_RATE, _CHECK_EVERY = 300, 512, 0.02, 20
@@ -25,9 +26,9 @@ class Powers(nn.Module):
 
     def __init__(self, design: Tensor, degree: int) -> None:
         super().__init__()
-        units = Units.of(design)
-        self.register_buffer("centre", units.centre)
-        self.register_buffer("inverse", units.inverse)
+        standardise = Standardiser(design)
+        self.register_buffer("centre", standardise.centre)
+        self.register_buffer("inverse", standardise.factors)
         between = (design > design.amin(0)) & (design < design.amax(0))
         self.curved, self.degree = between.any(0).nonzero()[:, 0].tolist(), degree
         self.sources = np.array([*range(design.shape[1]), *self.curved * (degree - 1)], dtype=int)
@@ -56,8 +57,8 @@ class Greedy:
     """Regress every action's reward on the set, and take the action whose prediction is highest."""
 
     def __init__(self, features: Tensor, rewards: Tensor) -> None:
-        self.units = Units.of(features)
-        self.columns, self.rewards = with_intercept(self.units.standardise(features)).T.contiguous(), rewards
+        self.standardise = Standardiser(features)
+        self.columns, self.rewards = with_intercept(self.standardise(features)).T.contiguous(), rewards
         self.contrasts = (rewards - rewards.mean(1, keepdim=True)).T.contiguous()
         self.products = self.columns @ self.columns.T / len(features)
 
@@ -87,10 +88,10 @@ class Greedy:
         basis, inverse = self._factor(flags)
         coef = self.contrasts @ basis.T @ inverse
         weight = coef.new_zeros(len(coef), len(flags))
-        weight[:, flags] = coef[:, 1:] * self.units.inverse[flags]
+        weight[:, flags] = coef[:, 1:] * self.standardise.factors[flags]
         layer = nn.Linear(len(flags), len(coef), device="meta")
         layer.weight = nn.Parameter(weight)
-        layer.bias = nn.Parameter(coef[:, 0] - weight @ self.units.centre)
+        layer.bias = nn.Parameter(coef[:, 0] - weight @ self.standardise.centre)
         return layer
 
 
@@ -165,7 +166,7 @@ class Trained:
                     with torch.no_grad():
                         value = float((policy.eval()(self.columns[checked]).softmax(1) * gains[checked]).sum())
                     if value > best:
-                        best, kept = value, copy.deepcopy(policy)
+                        best, kept = value, independent_copy(policy)
         if kept is None:
             raise ValueError("policy gives NaN or infinite logits. They must be finite for standardised X.")
         return kept

@@ -12,16 +12,10 @@ from scipy.special import chdtri, ndtri
 from torch import Tensor
 
 from pyro_invariance.estimators.subsets.linked import LinkedSets, link_of
-from pyro_invariance.estimators.subsets.moments import (
-    Environment,
-    Fits,
-    Moments,
-    quadratic,
-    submatrices,
-    with_intercept,
-)
+from pyro_invariance.estimators.subsets.moments import Fits, Moments, quadratic
 from pyro_invariance.estimators.subsets.search import batches
 from pyro_invariance.estimators.subsets.spread import SpreadGivenCovariates
+from pyro_invariance.estimators.subsets.stacks import EnvironmentStack, submatrices, with_intercept
 from pyro_invariance.estimators.subsets.tails import bonferroni, log_f_tail
 from pyro_invariance.inputs.dataset import Dataset
 from pyro_invariance.inputs.labels import Labels, cluster_codes
@@ -49,7 +43,7 @@ class LinearSets:
         self.design, self.response, self.names, self.alpha, self.settled = design, data.response, names, alpha, settled
         self.labels, self.clusters, environments = labels, cluster_codes(data), labels.rows()
         self.moments, self.n = Moments(design, self.response, environments, n_sets, self.clusters), data.n
-        self.sizes = np.array([len(rows) for rows in environments])[:, None]
+        self.sizes = np.concatenate([np.full((stack.count, 1), stack.n) for stack in self.moments.stacks])
         self.linked = None
         if link_of(self.response):
             self.linked = LinkedSets(design, self.response, self.response, environments, self.clusters)
@@ -91,11 +85,11 @@ class LinearSets:
     def _equal_spread(self, fits: Fits, among: Tensor) -> np.ndarray:
         """Brown and Forsythe's test: an analysis of variance of the distances from each environment's median."""
         sums, chosen = [], among.nonzero()[:, 0]
-        for environment in self.moments.environments:
-            weights = environment.scattered(fits.index, environment.own_weights(fits))[chosen]
-            parts = weights.split(chunk_rows(environment.n // 4, weights.device) // 4)
-            sums.append(torch.hstack([_distances(part @ environment.columns) for part in parts]))
-        means, squares = torch.stack(sums, 1).cpu().numpy()
+        for stack in self.moments.stacks:
+            weights = stack.scattered(fits.index[chosen], stack.own_weights(fits.index[chosen], fits.weights[chosen]))
+            parts = weights.split(chunk_rows(stack.count * stack.n // 4, weights.device) // 4, 1)
+            sums.append(torch.cat([_distances(part @ stack.columns) for part in parts], -1))
+        means, squares = torch.cat(sums, 1).cpu().numpy()
         between = (self.sizes * (means - (self.sizes * means).sum(0) / self.n) ** 2).sum(0)
         within, count = (self.sizes * (squares - means**2)).sum(0), len(self.sizes)
         # The floor keeps rounding from deciding when all distances are equal.
@@ -105,10 +99,10 @@ class LinearSets:
     def residual(self, columns: Tensor) -> np.ndarray:
         """Welch's t-test and the F-test of each environment's residuals against all others, as in causalicp."""
         fits, sums = self._fit(columns), []
-        for environment in self.moments.environments:
-            weights, products = environment.own_weights(fits), submatrices(environment.products, fits.index)
-            sums.append(torch.stack([(products[:, 0] * weights).sum(1), quadratic(products, weights)]))
-        inside = torch.stack(sums, 1).cpu().numpy() * self.sizes
+        for stack in self.moments.stacks:
+            weights, products = stack.own_weights(fits.index, fits.weights), submatrices(stack.products, fits.index)
+            sums.append(torch.stack([(products[..., 0] * weights).sum(-1), quadratic(products, weights)]))
+        inside = torch.cat(sums, 1).cpu().numpy() * self.sizes
         # The first axis of what follows is the environment, then the rest.
         totals, squares = np.stack([inside, inside.sum(1, keepdims=True) - inside], 1)
         sizes = np.stack([self.sizes, self.n - self.sizes])
@@ -123,16 +117,16 @@ class LinearSets:
     def chow(self, columns: Tensor) -> np.ndarray:
         """Chow's test of how well the other environments predict each one. It is exact for Gaussian noise."""
         fits, tails = self._fit(columns), []
-        for environment in self.moments.environments:
-            size = self.n - environment.n
+        for stack in self.moments.stacks:
+            size = self.n - stack.n
             require_spare_rows(size, columns.shape[1] + 1, "without one environment, the columns of X")
-            products = self.moments.products - environment.n / self.n * environment.pooled_products
+            products = self.moments.products - stack.n / self.n * stack.pooled_products
             rest = Fits.of(products, fits.index)
             added, left = (part.cpu().numpy() for part in (fits.mean_square - rest.mean_square, rest.mean_square))
-            df_added = (environment.n - fits.rank + rest.rank).clamp_min(1).cpu().numpy()
+            df_added = (stack.n - fits.rank + rest.rank).clamp_min(1).cpu().numpy()
             df_left = (size - rest.rank).cpu().numpy()
             tails.append(log_f_tail(added / df_added, left / df_left, df_added, df_left))
-        return bonferroni(tails)
+        return bonferroni(np.concatenate(tails))
 
     def _each(self, sets: np.ndarray) -> Iterator[tuple[np.ndarray, Fits]]:
         """The fits of sets that are given as flags of their columns."""
@@ -142,7 +136,7 @@ class LinearSets:
         """The training error of each set."""
         errors = np.empty(len(sets))
         for part, fits in self._each(sets):
-            errors[part] = (fits.mean_square * self.moments.units.spread[-1] ** 2).cpu().numpy()
+            errors[part] = (fits.mean_square * self.moments.standardise.spreads[-1] ** 2).cpu().numpy()
         return errors
 
     def best(self, sets: np.ndarray, errors: np.ndarray) -> int:
@@ -164,24 +158,27 @@ class LinearSets:
 
     def _in_raw_units(self, fits: Fits, values: Tensor) -> Tensor:
         """Values on the scale of the slopes, among all columns and zero outside each set."""
-        units = self.moments.units
+        units = self.moments.standardise
         placed = values.new_zeros(len(values), len(self.names)).scatter_(1, fits.index[:, 1:-1] - 1, values)
-        return placed * units.inverse[:-1] * units.spread[-1]
+        return placed * units.factors[:-1] * units.spreads[-1]
 
     def average(self, sets: np.ndarray) -> tuple[np.ndarray, float]:
         """The mean of the sets' slopes and intercepts."""
         sums = [self._in_raw_units(fits, -fits.weights[:, 1:-1]).sum(0) for _, fits in self._each(sets)]
-        slopes, centre = torch.stack(sums).sum(0) / len(sets), self.moments.units.centre
+        slopes, centre = torch.stack(sums).sum(0) / len(sets), self.moments.standardise.centre
         return slopes.cpu().numpy(), float(centre[-1] - slopes @ centre[:-1])
 
     def intervals(self, sets: np.ndarray, alpha: float, robust: bool) -> np.ndarray:
         """For each column, the hull of its intervals in the sets, in which its coefficient is 0 if it is left out."""
         ends = []
-        pooled = Environment(torch.column_stack([self.design, self.response]), self.moments.units, None, self.clusters)
+        rows, clusters = torch.column_stack([self.design, self.response]), self.clusters
+        pooled = EnvironmentStack(
+            rows[None], self.moments.standardise, None, None if clusters is None else clusters[None]
+        )
         for _, fits in self._each(sets):
             inverse = torch.cholesky_inverse(fits.factors)
             if robust:
-                covariance = inverse @ pooled.score_products(fits.index, fits.weights, len(sets)) @ inverse
+                covariance = inverse @ pooled.score_products(fits.index, fits.weights[None], len(sets))[0] @ inverse
             else:
                 covariance = inverse * fits.mean_square[:, None, None]
             errors = (covariance.diagonal(dim1=1, dim2=2)[:, 1:] / (self.n - fits.rank)[:, None]).sqrt()
@@ -192,12 +189,12 @@ class LinearSets:
 
 
 def _distances(residuals: Tensor) -> Tensor:
-    """The mean distance of each row's entries from their median, and the mean square of it. Overwrites the rows."""
-    n = residuals.shape[1]
+    """The mean distance from the median along the last dimension, and its mean square. Overwrites the residuals."""
+    n = residuals.shape[-1]
     if residuals.is_cpu:
         rows = residuals.numpy()
-        rows.partition(n // 2, axis=1)  # several times faster than the median of PyTorch or NumPy
-        rows -= (rows[:, : (n + 1) // 2].max(1, keepdims=True) + rows[:, n // 2, None]) / 2
+        rows.partition(n // 2)  # several times faster than the median of PyTorch or NumPy
+        residuals -= (residuals[..., : (n + 1) // 2].amax(-1, keepdim=True) + residuals[..., n // 2, None]) / 2
     else:
-        residuals -= residuals.sort().values[:, (n - 1) // 2 : n // 2 + 1].mean(1, keepdim=True)
-    return torch.stack([residuals.abs_().mean(1), residuals.square_().mean(1)])
+        residuals -= residuals.sort().values[..., (n - 1) // 2 : n // 2 + 1].mean(-1, keepdim=True)
+    return torch.stack([residuals.abs_().mean(-1), residuals.square_().mean(-1)])

@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_invariance.estimators.subsets.moments import Units, factorise, hansen_test, sums_by_cluster, with_intercept
+from pyro_invariance.estimators.subsets.moments import factorise, hansen_test
+from pyro_invariance.estimators.subsets.stacks import of_equal_size, sums_by_cluster, with_intercept
 from pyro_invariance.estimators.subsets.tails import log_chi2_tail
 from pyro_invariance.rows.chunks import chunk_rows
+from pyro_invariance.stats.projection import Standardiser
 
 _LEAST_ZEROS = 0.02
 _NEWTON_STEPS = 25
@@ -44,12 +46,13 @@ class LinkedSets:
         environments: Sequence[Tensor],
         clusters: Tensor | None,
     ) -> None:
-        self.is_logistic, order = link_of(response) == "logit", torch.cat(list(environments))
+        stacks = [rows for _, rows in of_equal_size(environments, len(environments))]
+        self.is_logistic, order = link_of(response) == "logit", torch.cat([rows.flatten() for rows in stacks])
         low, high = response.aminmax()
         self.y = ((outcomes - low) / (high - low) if self.is_logistic else outcomes / response.mean())[order]
-        self.columns = with_intercept(Units.of(design).standardise(design))[order].T.contiguous()
-        self.sizes = [len(rows) for rows in environments]
-        self.clusters = [None if clusters is None else clusters[rows] for rows in environments]
+        self.columns = with_intercept(Standardiser(design)(design))[order].T.contiguous()
+        self.shapes = [rows.shape for rows in stacks]
+        self.clusters = [None if clusters is None else clusters[rows][:, None, None] for rows in stacks]
 
     def second_look(self, columns: Tensor, log_p_values: np.ndarray, level: float) -> np.ndarray:
         """The greater of the two p-values, for the sets that the first rejects at this level."""
@@ -77,18 +80,23 @@ class LinkedSets:
             coef += step / (step.abs().amax(1, keepdim=True)).clamp(min=1)
         return self.y - mean, slope
 
+    def _by_stack(self, values: Tensor) -> list[Tensor]:
+        """From (sets, columns, n) to (environments, sets, columns, rows) for each stack."""
+        parts = values.split([shape.numel() for shape in self.shapes], -1)
+        return [part.unflatten(-1, shape).movedim(-2, 0) for part, shape in zip(parts, self.shapes, strict=True)]
+
     def _test(self, X: Tensor) -> np.ndarray:
         residual, slope = self._fit(X)
         unseen = unseen_variance(residual)[:, :, None]
-        parts = list(zip(*(part.split(self.sizes, 2) for part in (X, residual, slope)), self.clusters, strict=True))
-        products = [own @ own.mT / own.shape[2] for own, *_ in parts]
+        parts = list(zip(*map(self._by_stack, (X, residual, slope)), self.clusters, strict=True))
+        products = [own @ own.mT / own.shape[-1] for own, *_ in parts]
 
         def blocks() -> Iterator[tuple[Tensor, Tensor, int]]:
             for (own, errors, slopes, clusters), product in zip(parts, products, strict=True):
                 scores = sums_by_cluster(own * errors, clusters)
                 variance = scores @ scores.mT + unseen * product
-                variance.diagonal(dim1=1, dim2=2).add_(1e-9 * variance.amax((1, 2))[:, None] + 1e-30)
-                yield variance, torch.cat([(own * slopes) @ own.mT, scores.sum(2, keepdim=True)], 2), 1
+                variance.diagonal(dim1=-2, dim2=-1).add_(1e-9 * variance.amax((-2, -1))[..., None] + 1e-30)
+                yield variance, torch.cat([(own * slopes) @ own.mT, scores.sum(-1, keepdim=True)], -1), 1
 
-        df = sum(factorise(product)[1] for product in products) - factorise(X @ X.mT / X.shape[2])[1]
+        df = sum(factorise(product)[1].sum(0) for product in products) - factorise(X @ X.mT / X.shape[2])[1]
         return log_chi2_tail(hansen_test(blocks()).cpu().numpy(), df.cpu().numpy())

@@ -15,9 +15,9 @@ from pyro_invariance.estimators.subsets.bandit import DoublyRobust, Log, Overlap
 from pyro_invariance.estimators.subsets.base import MAX_TRAINED_SETS, SubsetSearch
 from pyro_invariance.estimators.subsets.candidates import Groups
 from pyro_invariance.estimators.subsets.learners import Greedy, Powers, Trained, held_out_values
-from pyro_invariance.estimators.subsets.moments import sums_by_cluster
 from pyro_invariance.estimators.subsets.resampling import Resampling
 from pyro_invariance.estimators.subsets.search import near_best
+from pyro_invariance.estimators.subsets.stacks import sums_by_cluster
 from pyro_invariance.inputs.labels import answer_labels, cluster_codes, read_environments, read_labels
 from pyro_invariance.inputs.logs import read_actions, read_propensities
 from pyro_invariance.inputs.seeding import resolve_seed

@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from pyro_invariance.estimators.subsets.moments import sums_by_cluster
+from pyro_invariance.estimators.subsets.stacks import sums_by_cluster
 from pyro_invariance.estimators.subsets.tails import log_chi2_tail
 from pyro_invariance.inputs.labels import Labels
 from pyro_invariance.rows.shards import ALONE

@@ -57,17 +57,17 @@ def most_predictive_invariant(robust: RobustAndersonRubin, rank: int, alpha: flo
     """
     path = robust.data.path
 
-    def p_value(slack: float) -> float:
-        return invariance_p_value(robust, path.coef(slack, rank))
+    def p_value(ols_share: float) -> float:
+        return invariance_p_value(robust, path.coef(ols_share, rank))
 
     last = None
-    for slack in np.geomspace(1, 1 / robust.data.n, 30).tolist():
-        point = slack, p_value(slack)
+    for ols_share in np.geomspace(1, 1 / robust.data.n, 30).tolist():
+        point = ols_share, p_value(ols_share)
         if point[1] < alpha:
             last = point
         elif last is None:
             return path.coef(1.0, rank), "invariant" if rank else "unconstrained"
         else:
-            slack = edge_of_acceptance(p_value, last, point, alpha=alpha, tolerance=1e-11, steps=200)
-            return path.coef(slack, rank), "invariant"
+            ols_share = edge_of_acceptance(p_value, last, point, alpha=alpha, tolerance=1e-11, steps=200)
+            return path.coef(ols_share, rank), "invariant"
     return path.coef(1.0, rank), "rejected"

@@ -130,10 +130,10 @@ class AndersonRubin:
         data, path = self.data, self.data.path
         if path.rank < data.d:
             return _WHOLE_LINE
-        slack = path.liml_slack + 1 / data.residual_df
-        coef = path.coef(slack)
+        ols_share = path.liml_ols_share + 1 / data.residual_df
+        coef = path.coef(ols_share)
         noise = data.sums_of_squares(coef)[1] / data.residual_df
-        variance = noise * np.sum(path.directions[position] ** 2 / path.curvature(slack))
+        variance = noise * np.sum(path.directions[position] ** 2 / path.curvature(ols_share))
 
         def value(angle: Any) -> Any:
             return coef[position] + 3 * variance**0.5 * np.tan(angle)

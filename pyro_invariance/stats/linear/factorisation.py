@@ -177,9 +177,9 @@ class Factorisation:
 
 
 class KClassPath:
-    """The minimisers of ``slack |r|^2 + (1 - slack) |P r|^2``, where slack is 1 - kappa, or 1 / gamma.
+    """The minimisers of ``s |r|^2 + (1 - s) |P r|^2``, where the OLS share s is 1 - kappa, or 1 / gamma.
 
-    The slack keeps its precision near two-stage least squares, where kappa and gamma lose theirs. In the
+    The share keeps its precision near two-stage least squares, where kappa and gamma lose theirs. In the
     canonical coordinates of X and Z each direction is shrunk on its own.
     """
 
@@ -194,24 +194,24 @@ class KClassPath:
         self.moments = self.instrument_axes.T @ (Z.T @ ordinary_residual)
         self.rank = int((self.correlations > 1e-8).sum())
 
-    def coef(self, slack: float, exact: int = 0) -> np.ndarray:
-        """At slack 0 with too few instruments, this is the most predictive invariant solution.
+    def coef(self, ols_share: float, exact: int = 0) -> np.ndarray:
+        """At a share of 0 with too few instruments, this is the most predictive invariant solution.
 
-        The first ``exact`` directions get no slack.
+        The first ``exact`` directions get a share of 0.
         """
         s = self.correlations[: self.rank]
-        gains = -s / (1 - s**2) if slack == np.inf else (1 - slack) * s / (slack + (1 - slack) * s**2)
+        gains = -s / (1 - s**2) if ols_share == np.inf else (1 - ols_share) * s / (ols_share + (1 - ols_share) * s**2)
         gains[:exact] = 1 / s[:exact]
         return self.ordinary + self.directions[:, : self.rank] @ (gains * self.moments[: self.rank])
 
-    def curvature(self, slack: float) -> np.ndarray:
+    def curvature(self, ols_share: float) -> np.ndarray:
         """The eigenvalues of ``X' (I - kappa M) X`` along ``directions``."""
         squares = np.zeros(len(self.ordinary))
         squares[: len(self.correlations)] = self.correlations**2
-        return slack + (1 - slack) * squares
+        return ols_share + (1 - ols_share) * squares
 
     @cached_property
-    def liml_slack(self) -> float:
+    def liml_ols_share(self) -> float:
         """From the least canonical correlation of [X y] with Z; ``[X y]' M [X y]`` may well be singular."""
         k, d = len(self.moments), len(self.ordinary)
         if k <= d:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyro_invariance.rows.shards import ALONE
 from pyro_invariance.stats.fixed_effects import category_sizes
+from pyro_invariance.stats.groups import group_sums
 from pyro_invariance.stats.linear.anderson_rubin import AndersonRubin, ChiSquareTest, Intervals
 from pyro_invariance.stats.linear.design import LabelledRows
 from pyro_invariance.stats.linear.factorisation import Factorisation
@@ -39,7 +40,7 @@ class CategoryNoise:
         terms, codes, shards = terms * self._scales[self.codes, None], self.codes, rows.shards
         if self.cells is not None:
             length = int(rows.shards.bounds(self.cells)[1]) + 1
-            terms = shards.sum(terms.new_zeros(length, width).index_add_(0, self.cells, terms))
+            terms = shards.sum(group_sums(terms, self.cells, length))
             codes = codes.new_zeros(length).scatter_(0, self.cells, codes)
             codes, shards = torch.stack(shards.gather(codes)).amax(0), ALONE  # each process now has every cell
         by_category, alone = terms.new_zeros(self.count, width**2), terms.new_zeros(width**2, width**2)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
 from pyro_invariance.inputs.dataset import Dataset
+from pyro_invariance.scm.pyro_internals import independent_copy
 from pyro_invariance.stats.intervals import Effect, with_interval
 from pyro_invariance.training.constants import MOST_PARAMETERS
 from pyro_invariance.training.effects.directions import Directions
@@ -29,7 +28,7 @@ class CausalFunction:
                 f"Intervals cover at most {MOST_PARAMETERS:,} columns, but X has {width:,}. Subtract two predictions "
                 "for the estimate alone, or reduce X with a frozen encoder."
             )
-        self.model = model = copy.deepcopy(model)
+        self.model = model = independent_copy(model)
         parameters = Parameters([tensor for tensor in model.parameters() if tensor.requires_grad])
         problem = Problem.of(
             data,

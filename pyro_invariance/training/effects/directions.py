@@ -7,7 +7,8 @@ from torch import Tensor
 
 from pyro_invariance.inputs.seeding import seeded
 from pyro_invariance.rows.chunks import chunk_rows
-from pyro_invariance.stats.first_stage import AdditiveCurves, Standardiser
+from pyro_invariance.stats.first_stage import AdditiveCurves
+from pyro_invariance.stats.projection import Standardiser
 from pyro_invariance.training.moved import Moved
 from pyro_invariance.training.prior import Prior
 from pyro_invariance.training.problem import Problem

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pyro_invariance.stats.evidence import owners
-from pyro_invariance.stats.null_law import cluster_sums
+from pyro_invariance.stats.groups import cluster_sums
 from pyro_invariance.stats.projection import orthonormal_basis, project_out
 from pyro_invariance.training.allowance import Allowance
 from pyro_invariance.training.averaging import TEMPERATURE, weighted_steps

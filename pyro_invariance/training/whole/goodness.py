@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pyro_invariance.scm.joint import Joint
 from pyro_invariance.scm.observations import Values, count_rows
+from pyro_invariance.stats.groups import group_sums
 from pyro_invariance.training.checks import Check
 
 COPIES = 8
@@ -134,7 +135,7 @@ def _gaps(shapes: Tensor, features: Tensor, n: int, clusters: Tensor | None, lea
     gap, spread = differences.mean(0), moments[n:].std(0)
     differences = differences - gap
     if clusters is not None:
-        differences = differences.new_zeros(int(clusters.max()) + 1, len(gap)).index_add(0, clusters, differences)
+        differences = group_sums(differences, clusters, int(clusters.max()) + 1)
     # A moment that few rows decide has too small a variance in a sample that lacks them, so the model's counts too.
     under_model = moments[n:].view(n, COPIES, -1).var(1).sum(0) * (1 + 1 / COPIES)
     errors = differences.square().sum(0).maximum(under_model).sqrt() / n

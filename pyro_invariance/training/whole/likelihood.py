@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributions.constraints import real
 
-from pyro_invariance.inputs.seeding import derive_seed
+from pyro_invariance.inputs.seeding import derive_seed, random_signs
 from pyro_invariance.scm.joint import Joint
 from pyro_invariance.scm.observations import Values, count_rows, take
 from pyro_invariance.scm.quadrature import Quadrature
@@ -88,10 +89,8 @@ class Information:
 
     def diagonal(self, batch: Any) -> Tensor:
         """Of all parameters, roughly, from sums of the rows' scores with random signs."""
-        generator, squares = torch.Generator().manual_seed(0), []
-        values = batch.log_likelihood()
-        for _ in range(_SIGN_DRAWS):
-            signs = torch.randn(len(batch), generator=generator, device="cpu").sign().to(values)
+        values, squares = batch.log_likelihood(), []
+        for signs in islice(random_signs(values, 0), _SIGN_DRAWS):
             parts = torch.autograd.grad(
                 values, self.parameters.tensors, signs, retain_graph=True, materialize_grads=True
             )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_invariance.inputs.seeding import derive_seed
+from pyro_invariance.inputs.seeding import derive_seed, random_signs
 from pyro_invariance.scm.parameters import leaves_of
 from pyro_invariance.scm.quadrature import Quadrature
 from pyro_invariance.training.lbfgs import Iterate, descend
@@ -185,9 +185,7 @@ def search(likelihood: Likelihood, tick: Tick, epochs: int | None) -> list[Optim
 
 def random_starts(likelihood: Likelihood, rough: Tensor, sizes: Tensor) -> Iterator[Tensor]:
     """No confounding is a saddle point, and which way a hidden cause acts is open. So each start guesses anew."""
-    generator = torch.Generator().manual_seed(derive_seed(likelihood.seed, "starts"))
-    while True:
-        signs = torch.randn(len(rough), generator=generator, device="cpu").sign().to(rough)
+    for signs in random_signs(rough, derive_seed(likelihood.seed, "starts")):
         yield _finite_step(likelihood, rough, _JITTER * sizes * signs)
 
 

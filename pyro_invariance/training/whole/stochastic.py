@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_invariance.inputs.seeding import derive_seed
+from pyro_invariance.inputs.seeding import derive_seed, random_signs
 from pyro_invariance.inputs.settings import as_default
 from pyro_invariance.scm.joint import Joint
 from pyro_invariance.scm.observations import Values, count_rows, repeat, take
@@ -96,8 +96,7 @@ def _distances(differences: Tensor) -> Tensor:
 
 def with_other_signs(values: Tensor, chosen: Tensor, seed: int) -> Tensor:
     """Random signs give a network another start of the same size."""
-    signs = torch.randn(len(values), generator=torch.Generator().manual_seed(seed), device="cpu").sign()
-    return (values * signs.to(values)).where(chosen, values)
+    return (values * next(random_signs(values, seed))).where(chosen, values)
 
 
 def minimise_energy(

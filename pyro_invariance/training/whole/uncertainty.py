@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyro_invariance.stats.groups import group_sums
 from pyro_invariance.training.whole.likelihood import SAMPLE_ROWS, Likelihood, first_batches
 
 _FEWEST_EFFECTIVE_ROWS = 4.0
@@ -62,7 +63,7 @@ class Uncertainty:
     """Along these the likelihood hardly changes."""
     rivals: tuple[Tensor, ...] = ()
     """Other optima that are as good."""
-    rival_slack: float = 1.0
+    rival_error_ratio: float = 1.0
     """How much larger a rival's standard error is, where it was fitted to a sample."""
 
     @classmethod
@@ -127,7 +128,7 @@ class Uncertainty:
         along_flat = self.flat.variance(answer, self.point)
         is_open = along_flat > _OPEN**2 * floor
         for rival in self.rivals:
-            is_open |= (answer(rival) - centre).square() > _OPEN**2 * (floor * self.rival_slack**2 + along_flat)
+            is_open |= (answer(rival) - centre).square() > _OPEN**2 * (floor * self.rival_error_ratio**2 + along_flat)
         return (variance + along_flat).masked_fill(is_open, math.inf)
 
 
@@ -144,7 +145,7 @@ def _sandwich(
     correction = torch.eye(size, device=root.device).double()
     if clusters is not None:
         scores = torch.cat([(root.T @ information.scores(batch)).T for batch in batches])
-        sums = scores.new_zeros(count := int(clusters.max()) + 1, size).index_add(0, clusters, scores)
+        sums = group_sums(scores, clusters, count := int(clusters.max()) + 1)
         prior = (root.T * (likelihood.precisions + _bounding(likelihood))[information.dense]) @ root
         sizes, axes = torch.linalg.eigh(sums.T @ sums * count / max(count - 1, 1) + prior)
         correction = axes * sizes.clamp(min=0).sqrt()
