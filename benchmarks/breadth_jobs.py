@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 from functools import partial
 
 import causalicp
@@ -11,6 +12,7 @@ import pandas as pd
 import polars as pl
 import pyro
 import torch
+import whole_models
 from breadth_cases import CONTAINERS, COUNTS, MOST_DENSE_ROWS, job, methods
 from hsic_speed import dense, with_gradient
 from hyppo.independence import Hsic
@@ -19,6 +21,7 @@ from ivmodels.models.pulse import PULSE
 from ivmodels.tests import anderson_rubin_test, inverse_anderson_rubin_test, j_test, rank_test
 from linearmodels import IV2SLS
 from nile import recipe
+from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import LinearRegression
 from subsets_speed import bandit, design
 from time_series import peer_fit
@@ -167,6 +170,82 @@ def _(c):
     scm = inv.SCM(inv.zoo.additive_instrument(lambda x: pyro.param("slope", torch.ones(())) * x), "H", device=c.device)
     trainer, data = inv.Trainer(device=c.device), scm.sample(c.n, seed=0)
     return partial(trainer.fit_scm, scm, data, "Y", "A1")
+
+
+@job("`Trainer.fit`, logistic", 600, CONTAINERS)
+def _(c):
+    X, y, codes = design(c.n, 5)
+    trainer = inv.Trainer(loss="logistic", device=c.device, progress=False)
+    return partial(trainer.fit, torch.nn.Linear(5, 1), c.held(X), c.held(y > y.mean()), c.held(codes))
+
+
+@job("`Trainer.fit`, Poisson", 600, ())
+def _(c):
+    counts = np.random.default_rng(1).poisson(np.exp(c.y / 4))
+    trainer = inv.Trainer(loss="poisson", goal="causal", device=c.device, progress=False)
+    return partial(trainer.fit, torch.nn.Linear(1, 1), c.X, counts, c.Z)
+
+
+def probit(c, parameters):
+    return inv.SCM(partial(whole_models.probit, parameters), ["H"], device=c.device)
+
+
+def whole(c):
+    data = probit(c, whole_models.true).sample(c.n, 0)
+    return inv.Trainer(progress=False).fit_scm(probit(c, whole_models.learnt), data)
+
+
+job("`Trainer.fit_scm`, whole model", 1000, ())(lambda c: partial(whole, c))
+methods("ModelFit", whole, 1000, {"average_effect": lambda c: ({"X": 0.0}, {"X": 1.0}), "summary": None}, ())
+
+
+@job("`SCM.counterfactual`", 100, ())
+def _(c):
+    scm = probit(c, whole_models.true)
+    return partial(scm.counterfactual, scm.sample(c.n, 0), {"X": 1.0})
+
+
+def control_function(c):
+    return inv.ControlFunction().fit(*c.ours[:3])
+
+
+job("`ControlFunction.fit`", 1000, COUNTS)(lambda c: partial(control_function, c))
+calls = {"predict": lambda c: c.ours[:1], "effect": lambda c: (c.X, c.X + 1)}
+methods("ControlFunction", control_function, 1000, calls, ())
+
+
+def sites(c):
+    X, y, _ = design(c.n, 5)
+    return c.held(X), c.held(y), c.labels if c.labelled else c.held(np.arange(c.n) % 12)
+
+
+def shift_robust(c):
+    return inv.ShiftRobustRegressor().fit(*sites(c))
+
+
+job("`ShiftRobustRegressor.fit`", 1000, ("pandas", "categories"))(lambda c: partial(shift_robust, c))
+methods("ShiftRobustRegressor", shift_robust, 1000, {"predict": lambda c: sites(c)[:1]}, ())
+
+
+@job("`ShiftRobustClassifier.fit`", 1000, ())
+def _(c):
+    X, y, codes = sites(c)
+    return partial(inv.ShiftRobustClassifier().fit, X, y > y.mean(), codes)
+
+
+job("`compare`", 1000, ())(lambda c: partial(inv.compare, {"trees": HistGradientBoostingRegressor()}, *sites(c)))
+
+
+@job("`save` and `load`", 1000, ())
+def _(c):
+    model = shift_robust(c)
+
+    def round_trip():
+        with tempfile.TemporaryDirectory() as folder:
+            inv.save(model, f"{folder}/fit")
+            inv.load(f"{folder}/fit")
+
+    return round_trip
 
 
 def nile(c):

@@ -17,9 +17,17 @@ from pyro_invariance.penalties.landmarks import Landmarks, centred_features
 from pyro_invariance.rows.chunks import chunk_rows
 from pyro_invariance.stats.groups import group_shares, group_sums
 from pyro_invariance.stats.indicators import Indicators
-from pyro_invariance.stats.null_law import InvarianceTest, cross_product_and_law, permutation_test, raw_sums
+from pyro_invariance.stats.null_law import (
+    FeatureMoments,
+    InvarianceTest,
+    NullLaw,
+    cross_product_and_law,
+    permutation_test,
+    raw_sums,
+)
 
 _FEWEST_ROWS_FOR_GAMMA = 20
+_FEW_ROWS = 400  # up to here, whole kernel matrices cost less than their features
 _TOLERANCE = 1e-4
 _MAX_RANK = 128
 
@@ -63,9 +71,9 @@ def hsic_test(
 ) -> InvarianceTest:
     """Test that x and y are independent, given independent rows.
 
-    The statistic is :func:`hsic` with each kernel cut to rank 128 at most, which can cost power but never
-    validity; one side that is a lone discrete column keeps all its categories. The null law is a gamma law with
-    the exact mean and variance over all pairings of the rows. With under 20 rows, or rare values on both sides,
+    The statistic is :func:`hsic`. Beyond 400 rows each kernel is cut to rank 128 at most, which can cost power but
+    never validity; one side that is a lone discrete column keeps all its categories. The null law is a gamma law
+    with the exact mean and variance over all pairings of the rows. With under 20 rows, or rare values on both sides,
     999 permutations take its place.
 
     Parameters
@@ -89,14 +97,27 @@ def hsic_test(
         if (codes := labels.categories()) is not None and codes.max() >= _MAX_RANK:
             return _test_by_category(other, codes[:, None], count, seed, smooth=permutations is None)
     if permutations is None and n >= _FEWEST_ROWS_FOR_GAMMA:
-        landmarks = [Landmarks.of(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK) for rows in sides]
-        step = chunk_rows(max(side.rank for side in landmarks), sides[0].codes.device)
-        chunks = (side.feature_chunks(rows, step) for side, rows in zip(landmarks, sides, strict=True))
-        total, law = cross_product_and_law(reduce(torch.add, map(raw_sums, *chunks)), landmarks[0].rank)
+        total, law = _from_whole_kernels(sides) if n <= _FEW_ROWS else _from_features(sides)
         if not law.lumpy:
             return InvarianceTest(total / n**2, law.p_value(total))
     left, right = (centred_features(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK) for rows in sides)
     return permutation_test(lambda rows: (rows.T @ right).square().sum() / n**2, left, count, resolve_seed(seed))
+
+
+def _from_whole_kernels(sides: list[KernelRows]) -> tuple[float, NullLaw]:
+    left, right = grams = [rows.gram(rows) for rows in sides]
+    for gram in grams:
+        means = gram.mean(1)
+        means -= means.mean() / 2
+        gram.sub_(means).sub_(means[:, None])
+    return float(left.flatten() @ right.flatten()), NullLaw.under_permutation(*map(FeatureMoments.from_gram, grams))
+
+
+def _from_features(sides: list[KernelRows]) -> tuple[float, NullLaw]:
+    landmarks = [Landmarks.of(rows, tolerance=_TOLERANCE, max_rank=_MAX_RANK) for rows in sides]
+    step = chunk_rows(max(side.rank for side in landmarks), sides[0].codes.device)
+    chunks = (side.feature_chunks(rows, step) for side, rows in zip(landmarks, sides, strict=True))
+    return cross_product_and_law(reduce(torch.add, map(raw_sums, *chunks)), landmarks[0].rank)
 
 
 def _test_by_category(rows: KernelRows, codes: Tensor, count: int, seed: int | None, smooth: bool) -> InvarianceTest:

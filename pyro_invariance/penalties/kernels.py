@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.spatial.distance import pdist
 from torch import Tensor
 
 from pyro_invariance.inputs.settings import require_number
@@ -19,7 +20,9 @@ KERNELS = ("auto", "gaussian", "discrete")
 SMALLEST_EXPONENT = -60.0
 # PyTorch's exp2() is up to three times faster than its exp().
 TO_BASE_TWO = math.log2(math.e)
-_BANDWIDTH_ROWS = 160
+_BANDWIDTH_ROWS = 160  # their 12,720 distances fix a median far more closely than a bandwidth matters
+_FEW_DIFFERENCES = 2**16
+_NEAR = 16.0  # bandwidths from the centre, within which cancellation costs less than 1e-13
 
 
 @dataclass(frozen=True)
@@ -58,11 +61,7 @@ class KernelRows:
 
     def gram(self, other: KernelRows) -> Tensor:
         """The kernel between each of these rows and each of the other's."""
-        exponent = self.codes.new_zeros(len(self), len(other))
-        # Column by column, since expanding the square would cancel for far outliers.
-        for own, theirs in zip(self.coordinates.unbind(1), other.coordinates.unbind(1), strict=True):
-            difference = own[:, None] - theirs
-            exponent.addcmul_(difference, difference, value=-0.5 * TO_BASE_TWO)
+        exponent = _exponent(self.coordinates, other.coordinates)
         q = self.codes.shape[1]
         mismatch = TO_BASE_TWO * (2 * math.log1p(-1 / q) if q > 1 else SMALLEST_EXPONENT)
         for own, theirs in zip(self.codes.unbind(1), other.codes.unbind(1), strict=True):
@@ -137,6 +136,21 @@ class Placement:
         return KernelRows(coordinates, values.detach()[:, self.discrete])
 
 
+def _exponent(some: Tensor, others: Tensor) -> Tensor:
+    """``-|u - v|^2 / 2`` for each pair of rows, as a power of two."""
+    if some.is_cpu and len(some) * len(others) * some.shape[1] > _FEW_DIFFERENCES:
+        own, theirs = (torch.linalg.vecdot(rows, rows)[:, None] for rows in (some, others))
+        # Expanding the square makes it one product, but the terms would cancel for far outliers.
+        if min(float(own.max()), float(theirs.max())) < _NEAR**2:
+            left = torch.cat([some, own / -2, torch.ones_like(own)], 1).mul_(TO_BASE_TWO)
+            return left @ torch.cat([others, torch.ones_like(theirs), theirs / -2], 1).T
+    exponent = some.new_zeros(len(some), len(others))
+    for own, theirs in zip(some.unbind(1), others.unbind(1), strict=True):
+        difference = own[:, None] - theirs
+        exponent.addcmul_(difference, difference, value=-0.5 * TO_BASE_TWO)
+    return exponent
+
+
 def _at_most_two_values(column: Tensor) -> bool:
     if len(column[:16].unique()) > 2:
         return False
@@ -160,27 +174,31 @@ def _argsort(values: Tensor) -> Tensor:
     return torch.from_numpy(values.numpy().argsort()) if values.is_cpu else values.argsort()
 
 
-def _median_distance(rows: Tensor) -> Tensor:
+def _median_distance(rows: np.ndarray) -> float:
     """Of the pairs that differ: in a mostly constant column the plain median would be zero."""
-    distances = torch.pdist(rows)
-    return distances.masked_fill_(distances == 0, math.nan).nanmedian().nan_to_num(1.0)
+    distances = pdist(rows)
+    ties = len(distances) - np.count_nonzero(distances)
+    if ties == len(distances):
+        return 1.0
+    distances.partition(middle := (ties + len(distances) - 1) // 2)
+    return distances[middle]
 
 
 def _median_bandwidths(centred: Tensor) -> Tensor:
     """The median rule ``s^2 = median(|u - v|^2) / 2``, after putting each column on its own scale."""
     spaced = _evenly_spaced(len(centred), _BANDWIDTH_ROWS, centred.device)
+    # NumPy sorts several times faster than PyTorch on a CPU.
+    ordered = torch.from_numpy(np.sort(centred.T.numpy())) if centred.is_cpu else centred.T.sort().values
     scales = []
-    for column in centred.T:
-        ordered = torch.from_numpy(np.sort(column.numpy())) if column.is_cpu else column.sort().values
-        quantiles = ordered[spaced]
+    for position, quantiles in enumerate(ordered[:, spaced].cpu().numpy()):
         if quantiles[0] == quantiles[-1]:
-            quantiles = ordered.unique_consecutive()
-            quantiles = quantiles[_evenly_spaced(len(quantiles), _BANDWIDTH_ROWS, centred.device)]
+            distinct = ordered[position].unique_consecutive()
+            quantiles = distinct[_evenly_spaced(len(distinct), _BANDWIDTH_ROWS, centred.device)].cpu().numpy()
         scales.append(_median_distance(quantiles[:, None]))
-    scale = torch.stack(scales)
+    scale = centred.new_tensor(scales)
     if len(scale) > 1:
         rows = centred / scale
-        scale = scale * _median_distance(rows[_centre_first(rows)[spaced]])
+        scale = scale * _median_distance(rows[_centre_first(rows)[spaced]].cpu().numpy())
     return scale / math.sqrt(2)
 
 

@@ -50,7 +50,9 @@ def whitening(covariance: Tensor, ridge: float) -> Tensor:
 
 def bumps(points: Tensor, nodes: Tensor) -> Tensor:
     """Shape (nodes, points)."""
-    return (points - nodes[:, None]).square().mul_(-TO_BASE_TWO).clamp_(min=SMALLEST_EXPONENT * TO_BASE_TWO).exp2_()
+    differences = points - nodes[:, None]
+    squares = differences.square() if points.requires_grad else differences.square_()
+    return squares.mul_(-TO_BASE_TWO).clamp_(min=SMALLEST_EXPONENT * TO_BASE_TWO).exp2_()
 
 
 def _chunks(points: Tensor, nodes: Tensor, features: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

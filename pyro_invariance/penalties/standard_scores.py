@@ -28,30 +28,28 @@ def robust_scores(residual: Tensor, shards: Shards) -> Tensor:
 
 
 class _Scores(torch.autograd.Function):
-    """``scores = (residual - centre) * factor``, the factor, and the numbers of the clipped rows.
+    """``scores = (residual - centre) * factor``, and the factor, which second derivatives pass through.
 
     The gradient has a closed form. Autograd would make dozens of temporary vectors, which on millions of rows
     cost more than all the arithmetic of a fit.
     """
 
     @staticmethod
-    def forward(residual: Tensor, shards: Shards, is_robust: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(ctx: Any, residual: Tensor, shards: Shards, is_robust: bool) -> tuple[Tensor, Tensor]:
         scores = residual - shards.mean(residual)
         variance = shards.sum(scores @ scores) / shards.n_rows(residual)
         factor = variance.masked_fill(variance == 0, torch.inf).rsqrt()
         scores.mul_(factor)
-        clipped = scores.new_empty(0, dtype=torch.long)
-        return _clipped(residual, scores, factor, clipped, shards) if is_robust else (scores, factor, clipped)
+        ctx.shards, ctx.clipped = shards, scores.new_empty(0, dtype=torch.long)
+        if is_robust:
+            scores, factor, ctx.clipped = _clipped(residual, scores, factor, ctx.clipped, shards)
+        ctx.save_for_backward(scores, factor)
+        return scores, factor
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.shards = inputs[1]
-        ctx.save_for_backward(*output)
-
-    @staticmethod
-    def backward(ctx: Any, of_scores: Tensor, of_factor: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, of_scores: Tensor, of_factor: Tensor) -> tuple[Tensor, None, None]:
         """The centre and the scale absorb the regression of any change on ``(1, scores)`` in the unclipped rows."""
-        scores, factor, clipped = ctx.saved_tensors
+        (scores, factor), clipped = ctx.saved_tensors, ctx.clipped
         n, outliers = ctx.shards.n_rows(scores), scores[clipped]
         local = [of_scores.sum(), of_scores @ scores + of_factor * factor, outliers.sign().sum(), outliers.ne(0).sum()]
         total, product, signs, count = ctx.shards.sum(torch.stack(local))

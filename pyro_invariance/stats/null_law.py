@@ -45,6 +45,13 @@ class FeatureMoments:
         traces = [scatter.trace(), square.trace(), (square * scatter).sum()]
         return cls(int(n), *torch.stack([*traces, squared_distance @ gram @ squared_distance]).tolist())
 
+    @classmethod
+    def from_gram(cls, gram: Tensor) -> FeatureMoments:
+        """From G itself. Its cube only shapes the tail, so single precision serves for that."""
+        diagonal, cells, rounded = gram.diagonal(), gram.flatten(), gram.float()
+        cube = (rounded @ rounded).mul_(rounded).sum()
+        return cls(len(gram), *torch.stack([diagonal.sum(), cells @ cells, cube, diagonal @ diagonal]).tolist())
+
     @property
     def spectral_spread(self) -> float:
         return (self.n - 1) * self.trace_of_square - self.trace**2

@@ -157,3 +157,13 @@ def test_result_ignores_units_offsets_and_order(seed, log_scale, offset, n):
     x, y, order = rng.normal(size=n), rng.standard_t(4, (n, 2)), rng.permutation(n)
     moved = ((y + offset) * [10**log_scale, 1])[order, ::-1]
     assert inv.hsic_test(x[order], moved).p_value == pytest.approx(inv.hsic_test(x, y).p_value, abs=1e-3)
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_whole_kernels_and_their_features_give_the_same_test(columns, monkeypatch):
+    rows = torch.randn(300, 1 + columns, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    x, y = rows[:, 0] + rows[:, 1] / 8, rows[:, 1:]
+    whole = inv.hsic_test(x, y)
+    assert whole.statistic == pytest.approx(float(inv.hsic(x, y)), rel=1e-10)
+    monkeypatch.setattr("pyro_invariance.penalties.criterion._FEW_ROWS", 0)
+    assert inv.hsic_test(x, y).p_value == pytest.approx(whole.p_value, rel=0.01)

@@ -273,3 +273,20 @@ def test_it_clones_pickles_and_keeps_names_as_text(blanket, regressor):
     assert isinstance(model.predict(torch.tensor(X.to_numpy())), torch.Tensor)
     assert "<b>" not in model.summary().html
     model.plot().figure.canvas.draw()
+
+
+@pytest.mark.parametrize("kind", ["robust", "residual", "chow", "binary", "clustered"])
+def test_stacked_environments_give_the_p_values_of_separate_ones(kind, monkeypatch):
+    rng = np.random.default_rng(0)
+    environments = rng.permutation(np.repeat(np.arange(30), rng.integers(40, 44, 30)))
+    X = rng.normal(size=(len(environments), 3)) + rng.normal(size=(30, 3))[environments] / 3
+    y = X[:, 0] + rng.normal(size=len(X))
+    clusters = rng.integers(400, size=len(X)) if kind == "clustered" else None
+    model = inv.InvariantSets(test=kind if kind in ("residual", "chow") else "robust", alpha=0.001, fallback=1)
+
+    def p_values():
+        return model.fit(X, y > 0 if kind == "binary" else y, environments, clusters=clusters).set_p_values_
+
+    together = p_values()
+    monkeypatch.setattr("pyro_invariance.estimators.subsets.stacks._STACKED_ROWS", 1)
+    assert together == pytest.approx(p_values(), rel=1e-6, abs=0)
