@@ -192,7 +192,7 @@ def probit(c, parameters):
 
 def whole(c):
     data = probit(c, whole_models.true).sample(c.n, 0)
-    return inv.Trainer(progress=False).fit_scm(probit(c, whole_models.learnt), data)
+    return inv.Trainer(alpha=0.001, progress=False).fit_scm(probit(c, whole_models.learnt), data)
 
 
 job("`Trainer.fit_scm`, whole model", 1000, ())(lambda c: partial(whole, c))

@@ -143,7 +143,7 @@ def test_permutations_agree_with_the_gamma_law(rng):
     x = rng.normal(size=300)
     y = 0.1 * x + rng.normal(size=300)
     quick, permuted = inv.hsic_test(x, y), inv.hsic_test(x, y, permutations=4000)
-    assert quick.statistic == pytest.approx(permuted.statistic) == pytest.approx(inv.hsic(x, y).item(), rel=1e-3)
+    assert [quick.statistic, permuted.statistic] == pytest.approx([inv.hsic(x, y).item()] * 2, rel=1e-3)
     assert quick.p_value == pytest.approx(permuted.p_value, abs=0.025)
 
 
