@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -38,6 +39,7 @@ class Training:
     def __init__(self, X: np.ndarray, y: np.ndarray, codes: np.ndarray, anchors: np.ndarray | None) -> None:
         self.X, self.y, self.anchors, self.codes = X, y, anchors, np.unique(codes, return_inverse=True)[1]
         self._sums: dict[Lines, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+        self._features: dict[Lines, np.ndarray] = {}
 
     def take(self, rows: np.ndarray) -> Training:
         return Training(
@@ -48,9 +50,19 @@ class Training:
     def by_class(self) -> dict[int, Training]:
         """Where y numbers classes: the rows with an indicator of each that occurs. Two classes need one."""
         present = np.unique(self.y).astype(int).tolist()
-        return {
-            k: Training(self.X, 1.0 * (self.y == k), self.codes, self.anchors) for k in present[len(present) == 2 :]
-        }
+        indicators = {k: 1.0 * (self.y == k) for k in present[len(present) == 2 :]}
+        by_class = {k: Training(self.X, y, self.codes, self.anchors) for k, y in indicators.items()}
+        for rows in by_class.values():
+            rows._features = self._features
+        return by_class
+
+    def chunks(self, features: Lines) -> Iterator[tuple[slice, np.ndarray]]:
+        """Some rows at a time, with their features. Those of the first chunk are kept, since it is often all."""
+        if features not in self._features:
+            self._features[features] = features(self.X[:_CHUNK_ROWS])
+        yield slice(_CHUNK_ROWS), self._features[features]
+        for start in range(_CHUNK_ROWS, len(self.y), _CHUNK_ROWS):
+            yield (rows := slice(start, start + _CHUNK_ROWS)), features(self.X[rows])
 
     @cached_property
     def basis(self) -> Any:
@@ -65,9 +77,9 @@ class Training:
         """Of the features and then y: their means, their centred cross-products, and those of their projections."""
         if features not in self._sums:
             totals: Any = [0.0] * 3
-            for start in range(0, n := len(self.y), _CHUNK_ROWS):
-                rows = slice(start, start + _CHUNK_ROWS)
-                columns = np.column_stack([features(self.X[rows]), self.y[rows]])
+            n = len(self.y)
+            for rows, values in self.chunks(features):
+                columns = np.column_stack([values, self.y[rows]])
                 parts = columns.sum(0) / n, columns.T @ columns, self.basis[rows].T @ columns
                 totals = [total + part for total, part in zip(totals, parts, strict=True)]
             means, gram, loadings = totals

@@ -72,8 +72,8 @@ class ByIndicators(Recipe):
         # Trees fit their own rows too well for those to calibrate them.
         if isinstance(self.regression, AnchoredTrees) or len(present) == 1:
             return Probabilities(self.features, regressions, None, None, present, self.n_classes)
-        features = self.features(rows.X)
-        scores = np.column_stack([one(rows.X, features) for one in regressions])
+        chunks = rows.chunks(self.features)
+        scores = np.vstack([np.array([one(rows.X[at], values) for one in regressions]).T for at, values in chunks])
         link = LogisticRegression(C=100, solver="newton-cholesky").fit(scores, rows.y)
         slopes, intercepts = link.coef_.T, link.intercept_
         if len(present) == 2:

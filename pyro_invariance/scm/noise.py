@@ -15,7 +15,6 @@ _SCIPY_LAWS: dict[type, Any] = {
     laws.Gamma: lambda law: (stats.gamma, law.concentration, torch.zeros_like(law.rate), 1 / law.rate),
     laws.Beta: lambda law: (stats.beta, law.concentration1, law.concentration0),
     laws.StudentT: lambda law: (stats.t, law.df, law.loc, law.scale),
-    laws.Bernoulli: lambda law: (stats.bernoulli, law.probs),
     laws.Poisson: lambda law: (stats.poisson, law.rate),
     laws.Binomial: lambda law: (stats.binom, law.total_count, law.probs),
     laws.Geometric: lambda law: (stats.nbinom, torch.ones_like(law.probs), law.probs),
@@ -100,6 +99,8 @@ def _cdf(law: Any, value: Tensor) -> Tensor:
     if isinstance(law, laws.Categorical):
         categories = torch.arange(law.probs.shape[-1], device=value.device)
         return (law.probs.double() * (categories <= value[..., None])).sum(-1)
+    if isinstance(law, laws.Bernoulli):
+        return (value >= 0) * (1 - law.probs.double() * (value < 1))
     if (found := _in_scipy(law, value)) is None:
         return law.cdf(value).double()
     return torch.from_numpy(found[0].cdf(*found[1])).reshape(value.shape).to(value.device)
@@ -111,6 +112,8 @@ def _quantile(law: Any, uniform: Tensor, like: Tensor) -> Tensor:
         size = law.probs.shape[-1]
         cumulative = law.probs.double() @ uniform.new_ones(size, size).triu()
         return (cumulative[..., :-1] < uniform[..., None]).sum(-1)
+    if isinstance(law, laws.Bernoulli):
+        return (uniform > 1 - law.probs.double()).to(like)
     if (found := _in_scipy(law, uniform)) is None:
         return law.icdf(uniform.to(like).clamp(max=1 - torch.finfo(like.dtype).eps))
     family, arrays = found
@@ -127,6 +130,13 @@ def _count_quantile(family: Any, uniform: np.ndarray, *arguments: np.ndarray) ->
     with np.errstate(divide="ignore", invalid="ignore"):
         (mean, variance, skew), z = family.stats(*arguments, moments="mvs"), special.ndtri(uniform)
         guess = np.nan_to_num(mean + np.sqrt(variance) * (z + skew * (z**2 - 1) / 6)).round().clip(min=0)
-    wrong = (family.cdf(guess, *arguments) < uniform) | (family.cdf(guess - 1, *arguments) >= uniform)
+    wrong = np.arange(len(guess))
+    for _ in range(4):  # and the rest are mostly a step or two away
+        own = [argument[wrong] for argument in arguments]
+        is_low = family.cdf(guess[wrong], *own) < uniform[wrong]
+        is_high = family.cdf(guess[wrong] - 1, *own) >= uniform[wrong]
+        guess[wrong] += is_low.astype(float) - is_high
+        if not len(wrong := wrong[is_low | is_high]):
+            return guess
     guess[wrong] = family.ppf(uniform[wrong], *(argument[wrong] for argument in arguments))
     return guess

@@ -83,7 +83,7 @@ class SplineBasis:
     def matrix(self, x: Tensor, derivative: int = 0) -> Tensor:
         """Every spline, or its derivative, at each of n points: (n, size)."""
         numbers, values = self.local(x, derivative)
-        return values.new_zeros(len(x), self.size).scatter(1, numbers, values)
+        return values.new_zeros(len(x), self.size).scatter_(1, numbers, values)
 
     def line(self) -> np.ndarray:
         """The coefficients of the identity function."""

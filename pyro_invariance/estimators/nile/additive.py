@@ -61,9 +61,13 @@ class AdditiveSplines:
         """How many combinations have no roughness."""
         return 1 + self.lines().shape[1]
 
-    def matrix(self, values: Tensor) -> Tensor:
-        blocks = [basis.matrix(values[:, column]) for basis, column in zip(self.bases, self.columns, strict=True)]
-        return torch.cat([blocks[0], *(block[:, 1:] for block in blocks[1:])], 1)
+    def fill(self, matrix: Tensor, values: Tensor) -> None:
+        """Add the splines at these rows to a matrix of zeros. Each column but the first lacks its first spline."""
+        start = 0
+        for basis, column in zip(self.bases, self.columns, strict=True):
+            numbers, alive = basis.local(values[:, column])
+            matrix.scatter_add_(1, numbers + start, alive * (numbers > 0) if start else alive)
+            start += basis.size - 1
 
     def evaluate(self, values: Tensor, coefficients: np.ndarray) -> Tensor:
         full = np.zeros(len(kept := self._kept()))

@@ -45,8 +45,12 @@ class SplinePath:
         count = 0 if controls else count_categories(rows.instruments.sample)  # a lone label needs no dummies
 
         def design(x: Tensor, y: Tensor, a: Tensor) -> Tensor:
-            blocks = [splines.matrix(x), y[:, None] - self.mean]
-            return torch.cat(blocks if count else [*blocks, of_instruments.matrix(a)], 1)
+            columns = y.new_zeros(len(y), k + (0 if count else of_instruments.size))
+            splines.fill(columns[:, : k - 1], x)
+            columns[:, k - 1] = y - self.mean
+            if not count:
+                of_instruments.fill(columns[:, k:], a)
+            return columns
 
         def products(x: Tensor, y: Tensor, a: Tensor) -> Tensor:
             gram = (columns := design(x, y, a)).T @ columns
