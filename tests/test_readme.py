@@ -1,6 +1,11 @@
-"""The README and the manual. A ``python`` block runs; a ``py`` block is a fragment."""
+"""The README and the manual. A ``python`` block runs, and a ``text`` block right after it is what it prints.
 
+A ``py`` block is a fragment.
+"""
+
+import io
 import re
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -18,11 +23,20 @@ def read(page):
 
 def run(page):
     names = {}
-    for block in re.finditer(r"^```python\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE):
+    for block in re.finditer(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", read(page), re.DOTALL | re.MULTILINE):
         lines_before = block.string[: block.start(1)].count("\n")
-        exec(compile("\n" * lines_before + block[1], ROOT / page, "exec"), names)
+        with redirect_stdout(io.StringIO()) as printed:
+            exec(compile("\n" * lines_before + block[1], ROOT / page, "exec"), names)
         plt.close("all")
+        if block[2] is not None:
+            # Rounding differs between machines, and a network's optimum with it.
+            assert words_and_numbers(printed.getvalue()) == pytest.approx(words_and_numbers(block[2]), 0.12, 0.02)
     return names
+
+
+def words_and_numbers(text):
+    found = re.findall(r"(-?\d+\.?\d*(?:e[-+]\d+)?)|([A-Za-z_]\w*)", text)
+    return [word or float(number) for number, word in found]
 
 
 def links(page):
