@@ -30,7 +30,8 @@ def run(page):
         plt.close("all")
         if block[2] is not None:
             # Rounding differs between machines, and a network's optimum with it.
-            assert words_and_numbers(printed.getvalue()) == pytest.approx(words_and_numbers(block[2]), 0.12, 0.02)
+            shown = words_and_numbers(block[2])
+            assert words_and_numbers(printed.getvalue()) == pytest.approx(shown, rel=0.12, abs=0.02)
     return names
 
 
