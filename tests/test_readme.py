@@ -29,15 +29,16 @@ def run(page):
             exec(compile("\n" * lines_before + block[1], ROOT / page, "exec"), names)
         plt.close("all")
         if block[2] is not None:
+            (words, numbers), (shown_words, shown_numbers) = map(words_and_numbers, (printed.getvalue(), block[2]))
+            assert words == shown_words
             # Rounding differs between machines, and a network's optimum with it.
-            shown = words_and_numbers(block[2])
-            assert words_and_numbers(printed.getvalue()) == pytest.approx(shown, rel=0.12, abs=0.02)
+            assert numbers == pytest.approx(shown_numbers, rel=0.12, abs=0.02)
     return names
 
 
 def words_and_numbers(text):
-    found = re.findall(r"(-?\d+\.?\d*(?:e[-+]\d+)?)|([A-Za-z_]\w*)", text)
-    return [word or float(number) for number, word in found]
+    number = r"-?\d+\.?\d*(?:e[-+]\d+)?"
+    return re.findall(r"[A-Za-z]+", re.sub(number, " ", text)), list(map(float, re.findall(number, text)))
 
 
 def links(page):
