@@ -103,7 +103,7 @@ def test_effects_and_bands_of_curves_cover(phi):
         effects += list((lower <= np.sin(2 * grid)) & (np.sin(2 * grid) <= upper))
         bands += list(model.plot().collections[0].get_paths()[0].contains_points(np.c_[grid, np.sin(2 * grid)]))
     plt.close("all")
-    assert min(np.mean(effects), np.mean(bands)) > 0.85
+    assert min(np.mean(effects), np.mean(bands)) >= 0.95
 
 
 def test_effects_are_causal_under_either_goal_and_ignore_later_edits(rng):

@@ -41,10 +41,10 @@ def finds_the_law(table):
 
 
 def test_noisy_data_give_unbiased_rates_with_intervals_that_cover():
-    fits = [inv.CausalKinetiX(models=[list(LAW)]).fit(study(seed, 0.1, repetitions=3), "Y") for seed in range(30)]
+    fits = [inv.CausalKinetiX(models=[list(LAW)]).fit(study(seed, 0.1, repetitions=3), "Y") for seed in range(80)]
     truth, (lower, upper) = np.array([*LAW.values()]), np.array([fit.conf_int() for fit in fits]).T
     assert np.median([fit.coef_ for fit in fits], axis=0) == pytest.approx(truth, rel=0.03)
-    assert np.mean((truth >= lower.T) & (truth <= upper.T)) >= 0.85
+    assert np.mean((truth >= lower.T) & (truth <= upper.T)) >= 0.9
     assert np.median(upper - lower) < 0.15
 
 

@@ -12,7 +12,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::pyro_invariance.NotInvariantWarning"),
     pytest.mark.filterwarnings("ignore::pyro_invariance.LowPowerWarning"),
 ]
-N, RUNS = 1500, 40
+N, RUNS = 1500, 100
 MOST = binom.ppf(0.995, RUNS, 0.05)
 ENVIRONMENTS = np.arange(N) % 3
 

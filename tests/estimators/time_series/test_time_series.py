@@ -225,8 +225,8 @@ def test_statuses_without_identification(rng):
 
 def test_the_set_covers_with_weak_instruments():
     with warnings.catch_warnings(action="ignore"):
-        sets = [TimeSeriesIV().fit(*data).conf_set() for data in stretches(scalar(0.15), 1000, 25)]
-    assert sum(any(low < 0.5 < high for low, high in parts) for parts in sets) >= 22
+        sets = [TimeSeriesIV().fit(*data).conf_set() for data in stretches(scalar(0.15), 1000, 120)]
+    assert sum(any(low < 0.5 < high for low, high in parts) for parts in sets) >= 108  # fewer has probability 0.7%
     model = TimeSeriesIV("conditional").fit(*draw(scalar(), 20_000))
     np.testing.assert_allclose(model.conf_set(), model.conf_int(), atol=2e-3)
 
