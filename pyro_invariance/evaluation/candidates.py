@@ -18,7 +18,7 @@ from pyro_invariance.evaluation.features import Curves, Lines, Waves
 from pyro_invariance.stats.boosting import BoostedTrees
 
 _GAMMAS = {Lines: (0.1, 1, 3, 10, 100, 1000), Curves: (0.1, 1, 3, 10, 100, 1000), Waves: (0.1, 1, 4, 30, 1000)}
-_LINE_RIDGE = 0.1
+_LINE_RIDGE = 0.1  # a tenth of one row: it only settles collinear columns
 _DRIG_GAMMAS = (2, 6)
 _TREES = 60
 _RIDGES = 10.0 ** np.arange(-3, 4, 0.5)

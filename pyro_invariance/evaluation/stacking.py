@@ -11,7 +11,7 @@ _TRUST_MEAN, _TRUST_VARIANCE = 0.25, 0.125
 """The prior on how far to move from the default weights towards those that did best."""
 _MOST_COST = 1.5
 """The factor in held-out error that is paid for an average whose bias vanishes in new environments."""
-_LEAST_WEIGHT = 0.01
+_LEAST_WEIGHT = 0.01  # a smaller one is not worth a fit to all rows
 
 
 def choose_weights(

@@ -14,7 +14,7 @@ from torch import Tensor
 _DAY = 86_400.0
 # Months, days on which the clocks change and rounded decimals differ by less than this share of a step.
 _JITTER = 0.25
-_FEW = 0.05
+_FEW = 0.05  # a low quantile of the distances is the step, however many gaps there are
 
 
 def read_times(time: Any, argument: str) -> tuple[np.ndarray, bool]:

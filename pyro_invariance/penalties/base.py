@@ -18,7 +18,7 @@ from pyro_invariance.rows.lazy import LazyRows, collect, minibatch, n_rows, shar
 from pyro_invariance.stats.controls import ControlSpace
 from pyro_invariance.stats.null_law import InvarianceTest, permutation_test
 
-_PERMUTATIONS = 199
+_PERMUTATIONS = 199  # so that p-values are multiples of 0.005, and the usual levels exact
 
 
 class Penalty(nn.Module):

@@ -26,9 +26,9 @@ from pyro_invariance.stats.null_law import (
     raw_sums,
 )
 
-_FEWEST_ROWS_FOR_GAMMA = 20
+_FEWEST_ROWS_FOR_GAMMA = 20  # with fewer, three moments do not describe the tail
 _FEW_ROWS = 400  # up to here, whole kernel matrices cost less than their features
-_TOLERANCE = 1e-4
+_TOLERANCE = 1e-4  # of a kernel's entries: far below their sampling error
 _MAX_RANK = 128
 
 

@@ -21,9 +21,9 @@ from pyro_invariance.penalties.landmarks import Landmarks
 from pyro_invariance.rows.chunks import chunk_rows
 from pyro_invariance.stats.groups import group_sums
 
-_TOLERANCE = 1e-12
+_TOLERANCE = 1e-12  # of a kernel's entries: near rounding
 MAX_PAIRWISE_ROWS = 200_000
-_FEW_ROWS = 600
+_FEW_ROWS = 600  # up to here, whole kernel matrices cost less than their factors
 _PAIR_COST = 20  # of one pair of stragglers, in multiplications of features
 
 

@@ -16,8 +16,8 @@ from pyro_invariance.stats.groups import count_categories, group_shares
 from pyro_invariance.stats.indicators import Indicators
 from pyro_invariance.stats.projection import cross, orthonormal_basis, project_out, require_free_instruments
 
-_WIDEN = 1.5
-_RIDGE = 0.01
+_WIDEN = 1.5  # whitening brings out a kernel's fine features, so a wider one loses nothing
+_RIDGE = 0.01  # of the largest variance: whitening further would weigh features that few rows carry
 
 
 @dataclass(frozen=True)

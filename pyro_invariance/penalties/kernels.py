@@ -21,7 +21,7 @@ SMALLEST_EXPONENT = -60.0
 # PyTorch's exp2() is up to three times faster than its exp().
 TO_BASE_TWO = math.log2(math.e)
 _BANDWIDTH_ROWS = 160  # their 12,720 distances fix a median far more closely than a bandwidth matters
-_FEW_DIFFERENCES = 2**16
+_FEW_DIFFERENCES = 2**16  # up to here, a product's extra calls cost more than they save
 _NEAR = 16.0  # bandwidths from the centre, within which cancellation costs less than 1e-13
 
 

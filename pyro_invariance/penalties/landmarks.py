@@ -15,7 +15,7 @@ from pyro_invariance.rows.chunks import chunk_rows, uninitialised
 from pyro_invariance.rows.lazy import Matrix, rowwise
 from pyro_invariance.stats.projection import centred
 
-_MOST_HELD_ROWS = 1024
+_MOST_HELD_ROWS = 1024  # their kernel matrix takes 8 MB
 
 
 class Landmarks:

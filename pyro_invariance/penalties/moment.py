@@ -29,7 +29,7 @@ from pyro_invariance.stats.projection import (
     require_spare_rows,
 )
 
-_MOST_DUMMIES = 32
+_MOST_DUMMIES = 32  # past it, sums by category are faster
 
 
 class MomentPenalty(FeaturePenalty):

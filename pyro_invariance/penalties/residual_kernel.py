@@ -13,7 +13,7 @@ from torch import Tensor
 from pyro_invariance.penalties.kernels import SMALLEST_EXPONENT, TO_BASE_TWO
 from pyro_invariance.rows.chunks import chunk_rows
 
-WHITENED_BANDWIDTH = 1.5
+WHITENED_BANDWIDTH = 1.5  # wide, since whitening brings out the fine features anyway
 MEDIAN_RULE_BANDWIDTH = 0.6745  # of a standard normal sample
 _RIDGE = 0.015  # of the total variance: whitening further would weigh noise in the tails
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_CELLS = 2**17
+_CELLS = 2**17  # 1 MB of float64, which stays in a processor's cache
 
 
 def chunk_rows(width: int, device: torch.device) -> int:

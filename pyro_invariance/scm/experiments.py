@@ -19,7 +19,7 @@ from pyro_invariance.scm.model import SCM
 _ROWS = 20_000
 _CLEAR = 1e-6
 """The p-value below which a dependence counts as found."""
-_ROUNDING = 1e-4
+_ROUNDING = 1e-4  # relative: above what float32 gathers through a program
 
 
 class Roles(NamedTuple):

@@ -23,7 +23,7 @@ _SCIPY_LAWS: dict[type, Any] = {
 }
 """For laws whose quantiles PyTorch lacks: SciPy's family, then its arguments."""
 _DRAWN_BY_REJECTION = laws.Gamma, laws.Beta, laws.Poisson, laws.Binomial, laws.NegativeBinomial, dist.GammaPoisson
-_EDGE = 2.0**-53
+_EDGE = 2.0**-53  # keeps quantiles finite
 
 
 def bare(law: Any) -> Any:

@@ -17,13 +17,13 @@ from pyro_invariance.rows.shards import ALONE, Shards
 from pyro_invariance.stats.fixed_effects import category_sizes
 from pyro_invariance.stats.projection import Standardiser
 
-FOLDS = 4
+FOLDS = 4  # each fit keeps most rows, and still has to extrapolate
 LARGE_SHIFT = 3.0
 """Where invariance holds, fits guard against shifts so many times those that were held out."""
 _RANGES = 8
 _LEAST_ROWS = 5
 """In the average environment. Numbers that repeat less often are a measurement, and are cut into ranges."""
-_HALF_WEIGHT_ROWS = 10
+_HALF_WEIGHT_ROWS = 10  # the mean error of so few rows is mostly noise
 _REMAINING_BIAS = 0.15
 """The share of the ordinary fit's squared bias that may remain, since an invariant fit has to extrapolate too."""
 _CHANCE = 3.0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyro_invariance.stats.groups import group_sums
 
-LEAST_VARIANCE, MOST_VARIANCE = 1e-6, 1e6
+LEAST_VARIANCE, MOST_VARIANCE = 1e-6, 1e6  # in standard units: as good as switched off, and as good as free
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from pyro_invariance.stats.groups import group_sums
 
 MOST_DUMMIES = 12
 """A label control with more categories is absorbed."""
-_TOLERANCE = 1e-11
+_TOLERANCE = 1e-11  # relative: near rounding, so that the order of the rows does not show
 
 
 def label_positions(schema: Schema, more_than: int = 0) -> list[int]:

@@ -17,7 +17,3 @@ def product(*matrices: np.ndarray) -> np.ndarray:
 def eigh(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     values, vectors = torch.linalg.eigh(torch.from_numpy(matrix))
     return values.numpy(), vectors.numpy()
-
-
-def positive_inverse(matrix: np.ndarray) -> np.ndarray:
-    return torch.cholesky_inverse(torch.linalg.cholesky(torch.from_numpy(matrix))).numpy()

@@ -12,7 +12,7 @@ from torch import Tensor
 AUTOCORRELATION_ROWS = 2**14
 # Shares of the variance. A 95% interval that sees them covers 92.9% and 93.7%.
 _TOLERATED, _WANTED = 0.85, 0.9
-_WINDOWS_PER_MOMENT = 5
+_WINDOWS_PER_MOMENT = 5  # with fewer, the moments' covariance is nearly singular
 _LONGEST_WINDOW = 500
 
 

@@ -14,9 +14,9 @@ from pyro_invariance.rows.shards import Shards
 
 _MOST_CELLS, _LEAST_ROWS = 100_000, 500
 _MOST_PATCHES, _LEAST_MEMBERS = 32, 20
-_MEMBERS_PER_AXIS = 10
+_MEMBERS_PER_AXIS = 10  # fewer rows cannot show a direction's spread
 _MOST_AXES = 32
-_MARGIN = 1.5
+_MARGIN = 1.5  # new rows of the same kind reach a little beyond the outermost old one
 
 
 class Patch(NamedTuple):

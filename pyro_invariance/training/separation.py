@@ -13,7 +13,7 @@ from pyro_invariance.training.problem import Problem
 
 _SEPARATED = 0.01
 """A log loss below this share of a constant's."""
-_FEWEST_ROWS = 30
+_FEWEST_ROWS = 30  # fewer may be free of errors by chance
 
 
 def by_class_if_separated(problem: Problem) -> Problem | None:

@@ -16,10 +16,10 @@ from pyro_invariance.training.path import Candidate, Path
 from pyro_invariance.training.problem import Problem
 from pyro_invariance.training.search import Outcome
 
-LEAST_ENVIRONMENTS = 4
+LEAST_ENVIRONMENTS = 4  # one for each fold
 _WEIGHTS = (0.5, 3.0, 20.0)
 """On the scale of :class:`Objective`. They are tried between the ordinary fit and the weight that the test chooses."""
-_TRAINING_ROWS = 2000
+_TRAINING_ROWS = 2000  # keeps the folds' fits quicker than the main one
 _NOTICEABLE = 1.05
 """A held-out error must be this many times the validated weight's to count against a fit."""
 

@@ -16,8 +16,8 @@ _BANDS = (3, 8, 16)
 """Where a column's curves are split by roughness. Each band has its own variance, so the data choose the smoothness."""
 _INTERACTIONS = 240
 """The features that curves with varying slopes may take in all."""
-_MOST_PRODUCTS = 64
-_LINE_VARIANCE = 100.0
+_MOST_PRODUCTS = 64  # past it, products of columns would outnumber the curves
+_LINE_VARIANCE = 100.0  # in standard units: so wide that lines are not shrunk
 _ROUNDS = 20
 
 

@@ -20,7 +20,7 @@ from pyro_invariance.training.explaining import ExplainingFeatures
 from pyro_invariance.training.moved import Moved
 from pyro_invariance.training.problem import INDEPENDENCE, bind_once
 
-_TESTED_ROWS = 5000
+_TESTED_ROWS = 5000  # more would reject departures that are too small to matter
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from pyro_invariance.stats.linear.anderson_rubin import Intervals
 from pyro_invariance.stats.projection import orthonormal_basis, project_out
 
 _FARTHEST = 200.0  # noise standard deviations per standard deviation of the feature
-_GRID_RATIO = 1.5
+_GRID_RATIO = 1.5  # a geometric grid reaches a far end of the set in a few dozen tests
 
 
 def conf_set(

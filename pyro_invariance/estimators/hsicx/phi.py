@@ -14,11 +14,11 @@ from pyro_invariance.stats.evidence import Evidence
 from pyro_invariance.stats.projection import standard_columns
 from pyro_invariance.stats.splines import SmoothCurves
 
-_FEW_ROWS = 10
+_FEW_ROWS = 10  # a feature that fewer rows carry could fit just those
 _MOST_DECAY = 3.0
-_SPLINES = 24
-_LINE_SCALE = 3.0
-_LEAST_CURVE = 0.01
+_SPLINES = 24  # ample, since the prior and not their number sets the smoothness
+_LINE_SCALE = 3.0  # a slope's prior, in standard units: wide enough to leave lines alone
+_LEAST_CURVE = 0.01  # confounding can hide a curve from the ordinary fit, so none is ruled out
 
 
 def linear(design: Tensor) -> nn.Linear:

@@ -15,7 +15,7 @@ from torch import Tensor
 from pyro_invariance.estimators.kinetics.scoring import Criterion
 from pyro_invariance.estimators.kinetics.terms import Terms
 
-SHARPNESS = 12
+SHARPNESS = 12  # a model that scores 6% worse gets half the weight
 RESAMPLES = 200
 
 Importance: TypeAlias = Callable[[Tensor], np.ndarray]

@@ -22,7 +22,7 @@ from pyro_invariance.estimators.kinetics.terms import Function, evaluate
 _STEPS = 64
 """The integration takes about this many along a curve, and at least one between two times."""
 _MOST_ROUNDS = 30
-_NUDGE = 1e-6
+_NUDGE = 1e-6  # of difference quotients: far above rounding, far below any curvature
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from pyro_invariance.stats.linear.factorisation import Factorisation
 
 Solve = Callable[[Factorisation, Sequence[float]], np.ndarray]
 
-_CLEAR_LEVEL = 0.001
+_CLEAR_LEVEL = 0.001  # strict, since only a clear failure should overrule the held-out errors
 
 
 def environments_of(data: Dataset, rows: LabelledRows, factors: Factorisation, residual: np.ndarray) -> Environments:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _FALLBACK_ROWS = 30  # what the plain loss is worth once nothing passes
-_USELESS = 0.001
+_USELESS = 0.001  # strict, since an instrument that only just shows is too weak to use
 _EXTRAPOLATION = "Beyond the range of X the fit continues as a straight line, an assumption that no data can check."
 
 

@@ -17,7 +17,7 @@ from pyro_invariance.estimators.subsets.tails import bonferroni
 from pyro_invariance.inputs.labels import Labels
 from pyro_invariance.stats.projection import Standardiser
 
-SPARE_ROWS = 6
+SPARE_ROWS = 6  # beyond the coefficients, so that residuals can show the noise
 _RIDGE = 1e-6  # of one row: it only settles directions that an action's rows do not span
 
 

@@ -26,7 +26,7 @@ from pyro_invariance.stats.splines import SplineBasis
 MAX_ENVIRONMENTS = 200
 LEAST_OVERLAP = 0.15
 """Below this, the test has little power against a change in that environment."""
-_SEPARATE = 0.05
+_SEPARATE = 0.05  # with less overlap, X gives the environment away and nothing is left to compare
 _MOST_INTERACTIONS = 400
 
 

@@ -18,7 +18,7 @@ from pyro_invariance.estimators.subsets.tails import log_chi2_tail
 from pyro_invariance.rows.chunks import chunk_rows
 from pyro_invariance.stats.projection import Standardiser
 
-_LEAST_ZEROS = 0.02
+_LEAST_ZEROS = 0.02  # a continuous amount has no ties, so this many zeros mark a bound
 _NEWTON_STEPS = 25
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import chdtrc, fdtrc, log_ndtr
 
-_TINY = 1e-300
+_TINY = 1e-300  # near the least float64
 
 
 def log_chi2_tail(statistic: Any, df: Any) -> np.ndarray:

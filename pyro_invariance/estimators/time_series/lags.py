@@ -16,7 +16,7 @@ from pyro_invariance.stats.linear.robust import MAX_ROBUST_MOMENTS
 Terms = dict[str, tuple[int, ...]]
 """The lags of "X", "y" and "instruments", each in increasing order."""
 
-_ROWS_PER_MOMENT = 100
+_ROWS_PER_MOMENT = 100  # with more moments, GMM leans towards least squares
 _MOMENTS_PER_REGRESSOR = 4
 
 

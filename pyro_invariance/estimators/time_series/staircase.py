@@ -12,7 +12,7 @@ from pyro_invariance.estimators.time_series.lags import lag_name
 from pyro_invariance.report.summary import Report, Summary, summarise
 from pyro_invariance.stats.linear.diagnosis import directions_table, orthonormal_rows
 
-_TOLERANCE = 1e-9
+_TOLERANCE = 1e-9  # of a singular value: above the rounding that the steps gather
 # Rescaling by more than this would lift rounding errors above the tolerance.
 _LEAST_SCALE = 1e-6
 

@@ -14,7 +14,7 @@ from pyro_invariance.inputs.table import Schema, Table
 from pyro_invariance.inputs.timeline import Timeline
 
 MOST_DEGREE = 3
-_LEVEL = 0.001
+_LEVEL = 0.001  # strict, since persistent series often seem to trend
 _MOST_ROWS = 2**12
 
 

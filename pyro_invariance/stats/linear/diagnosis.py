@@ -18,7 +18,7 @@ from pyro_invariance.stats.linear.inference import Inference
 from pyro_invariance.stats.linear.jackknife import JackknifeAndersonRubin
 from pyro_invariance.stats.linear.noise import covariance_kind, may_fold, noise_of
 
-WEAK_F = 10.0
+WEAK_F = 10.0  # Staiger and Stock's rule of thumb
 
 
 @dataclass(frozen=True, eq=False, repr=False)

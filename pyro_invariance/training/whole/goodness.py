@@ -19,7 +19,7 @@ from pyro_invariance.training.checks import Check
 
 COPIES = 8
 """The simulated rows for each observed one. They share its roots."""
-MOST_ROWS = 8192
+MOST_ROWS = 8192  # enough to see LEAST_GAP, at over three standard errors
 _MOST_COLUMNS = 8
 """Of one vector site."""
 LEAST_GAP = 0.04

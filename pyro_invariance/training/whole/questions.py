@@ -19,7 +19,7 @@ from pyro_invariance.scm.parameters import holding
 from pyro_invariance.training.problem import Parameters
 from pyro_invariance.training.whole.uncertainty import Uncertainty
 
-DRAWS = 2**14
+DRAWS = 2**14  # the error of simulation is then under 1% of a standard deviation
 _REPEATS = 16
 """The estimate is the mean of so many simulations, whose spread is its Monte Carlo error."""
 
