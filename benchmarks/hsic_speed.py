@@ -56,7 +56,7 @@ def jobs(n, device):
 if __name__ == "__main__":
     device = options(__doc__).device
     header("job", "ours", "peer", "ratio")
-    for n in (1000, 4000):
+    for n in (300, 1000, 4000):
         against_peers(n, device)
     if device != "cpu":  # its matrices take 4 GB each
         residual, a = sample(30_000, device, torch.float32)

@@ -39,3 +39,7 @@ if __name__ == "__main__":
     header("predictors", "sweeps", "time", "peak memory")
     for predictors in (30, 60, 411):
         longest_search(predictors)
+    header("prediction", "time")
+    many = inv.zoo.maillard_study("Amadori", repetitions=100, seed=30_000).data
+    fit = inv.CausalKinetiX(n_terms=2, device=DEVICE).fit(many, "Amadori")
+    row("5,500 rows in 500 runs", duration(seconds(lambda: fit.predict(many))))

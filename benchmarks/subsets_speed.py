@@ -44,6 +44,11 @@ if __name__ == "__main__":
     header("job without a peer", "time")
     for label, data in {"": design(3000, 16), ", identical environments": design(3000, 16, shift=0)}.items():
         row(f"16 predictors, 3,000 rows{label}", duration(seconds(lambda data=data: model.fit(*data))))
+    rng = np.random.default_rng(1)
+    for label, sizes in {"5 rows": 5, "10 to 90 rows": rng.integers(10, 90, 2000)}.items():
+        codes = np.repeat(np.arange(2000), sizes)
+        data = *design(len(codes), 5)[:2], rng.permutation(codes)
+        row(f"5 predictors, 2,000 environments of {label}", duration(seconds(lambda data=data: model.fit(*data))))
     policy = inv.InvariantPolicy(device=device)
     for n, d in ((3000, 2), (3000, 10), (10**6, 2)):
         log = bandit(n, d)

@@ -48,7 +48,7 @@ from pyro_invariance.training.monitor import TrainingStep
 from pyro_invariance.training.trainer import Trainer
 from pyro_invariance.training.whole.fit import ModelFit
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "HSICX",
