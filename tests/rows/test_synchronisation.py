@@ -52,6 +52,12 @@ class Waits(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.fixture(autouse=True)
+def gpu_branches(monkeypatch):
+    """Shortcuts that are taken only on a CPU cannot wait for a GPU, so the code is told that it is not on one."""
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+
+
 def count(job, n):
     x, y, a = confounded_rows(n)
     with Waits() as mode, warnings.catch_warnings(action="ignore"):
