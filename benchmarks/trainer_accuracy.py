@@ -1,6 +1,6 @@
-"""Default HSICX fits on random, published and hard designs, beside another release in the same run.
+"""Default HSICX fits on random, published and hard designs.
 
-Get that release with ``git worktree add ../baseline <commit>``, and pass ``--baseline ../baseline``.
+To add another release in brackets, run ``git worktree add ../baseline <commit>``, and pass ``--baseline ../baseline``.
 Each fit gets one thread, and its time is that of the processor.
 """
 
@@ -59,13 +59,18 @@ def on_published(name, seed):
 
     problem = draw(name, seed)
     model, result = timed_fit(problem.rows, problem.phi, problem.goal)
-    return result | {"design": name, "error": problem.score(model.predict)}
+    least_squares, _ = timed_fit(problem.rows, problem.phi, problem.goal, weight=0)
+    errors = {"error": problem.score(model.predict), "least squares": problem.score(least_squares.predict)}
+    return result | errors | {"design": name}
 
 
 def on_hard(name, seed):
     task = hard_designs.TASKS[name][0](np.random.default_rng(seed))
-    model, result = timed_fit((task.X, task.y, task.instruments, task.controls), "mlp", "causal")
-    return result | {"design": name, "error": task.error(model.predict)}
+    rows = task.X, task.y, task.instruments, task.controls
+    model, result = timed_fit(rows, "mlp", "causal")
+    least_squares, _ = timed_fit(rows, "mlp", "causal", weight=0)
+    errors = {"error": task.error(model.predict), "least squares": task.error(least_squares.predict)}
+    return result | errors | {"design": name}
 
 
 def attempt(job, *arguments):
@@ -107,16 +112,11 @@ def report_random(frames):
 
 
 def report_by_design(frames):
-    header("design", "data sets", "mean error", "ratio", "rejected", "mean time")
-    ratios = []
+    header("design", "data sets", "mean error", "of least squares", "rejected", "mean time")
     for name, rows in frames[0].groupby("design", sort=False).groups.items():
-        ratios.append(frames[0].error[rows].mean() / frames[-1].error[rows].mean())
-        error, rejected = (
-            cell(frames, rows, "error", "{:.4g}".format),
-            cell(frames, rows, "rejected", "{:.0f}".format, sum),
-        )
-        row(name, len(rows), error, f"{ratios[-1]:.2f}", rejected, cell(frames, rows, "time", duration))
-    row("geometric mean", "", "", f"{geometric_mean(ratios):.2f}", "", "")
+        errors = [cell(frames, rows, column, "{:.4g}".format) for column in ("error", "least squares")]
+        rejected = cell(frames, rows, "rejected", "{:.0f}".format, sum)
+        row(name, len(rows), *errors, rejected, cell(frames, rows, "time", duration))
 
 
 def seeds(count):
