@@ -54,23 +54,22 @@ def on_random(seed):
     return result | design.traits
 
 
+def beside_least_squares(name, rows, phi, goal, error):
+    model, result = timed_fit(rows, phi, goal)
+    least_squares, _ = timed_fit(rows, phi, goal, weight=0)
+    return result | {"design": name, "error": error(model.predict), "least squares": error(least_squares.predict)}
+
+
 def on_published(name, seed):
     from designs import draw
 
     problem = draw(name, seed)
-    model, result = timed_fit(problem.rows, problem.phi, problem.goal)
-    least_squares, _ = timed_fit(problem.rows, problem.phi, problem.goal, weight=0)
-    errors = {"error": problem.score(model.predict), "least squares": problem.score(least_squares.predict)}
-    return result | errors | {"design": name}
+    return beside_least_squares(name, problem.rows, problem.phi, problem.goal, problem.score)
 
 
 def on_hard(name, seed):
     task = hard_designs.TASKS[name][0](np.random.default_rng(seed))
-    rows = task.X, task.y, task.instruments, task.controls
-    model, result = timed_fit(rows, "mlp", "causal")
-    least_squares, _ = timed_fit(rows, "mlp", "causal", weight=0)
-    errors = {"error": task.error(model.predict), "least squares": task.error(least_squares.predict)}
-    return result | errors | {"design": name}
+    return beside_least_squares(name, (task.X, task.y, task.instruments, task.controls), "mlp", "causal", task.error)
 
 
 def attempt(job, *arguments):
